@@ -1,0 +1,1 @@
+//! The formats of LLM APIs: requests, streams and errors.

@@ -1,0 +1,1 @@
+//! A client that times what it receives.

@@ -1,0 +1,1 @@
+//! Real Envoy: getting it, configuring it and running it.

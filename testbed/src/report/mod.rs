@@ -1,0 +1,8 @@
+//! `tokenclock report`.
+
+#[derive(clap::Args, Debug)]
+pub struct Args {}
+
+pub async fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`tokenclock report` is not built yet")
+}
