@@ -1,0 +1,176 @@
+# `make test-alerts`. Each test gives one series that should raise its alert, beside others that
+# come close and should not, and states every alert that fires. One sample a minute.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+group_eval_order: [tokenclock.records, tokenclock.alerts]
+
+tests:
+  - name: first-token tail
+    interval: 1m
+    input_series:
+      # Under 500 ms for two hours, then between 2.5 and 5 s.
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="slowed",rule="default",le="500"}', values: 0+60x120 7200x30 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="slowed",rule="default",le="2500"}', values: 0+60x120 7200x30 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="slowed",rule="default",le="5000"}', values: 0+60x151 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="slowed",rule="default",le="+Inf"}', values: 0+60x151 }
+      # A reasoning model that always takes about a minute.
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="thinks",rule="r",le="30000"}', values: 0x151 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="thinks",rule="r",le="60000"}', values: 0+60x151 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="thinks",rule="r",le="+Inf"}', values: 0+60x151 }
+      # Five times slower, and still fast.
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="fast",rule="default",le="50"}', values: 0+60x120 7200x30 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="fast",rule="default",le="250"}', values: 0+60x151 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="fast",rule="default",le="+Inf"}', values: 0+60x151 }
+      # Idle for most of its past, which must not count as a fast past.
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="woke",rule="default",le="2500"}', values: 0x151 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="woke",rule="default",le="5000"}', values: 0x69 60+60x81 }
+      - { series: 'gen_ai_server_time_to_first_token_ms_bucket{backend="woke",rule="default",le="+Inf"}', values: 0x69 60+60x81 }
+    alert_rule_test:
+      - { eval_time: 125m, alertname: TokenclockFirstTokenTail, exp_alerts: [] }
+      - eval_time: 150m
+        alertname: TokenclockFirstTokenTail
+        exp_alerts:
+          - exp_labels: { backend: slowed, rule: default, severity: warning }
+            exp_annotations:
+              summary: p95 first token on slowed (rule default) is 4875 ms, over twice the usual
+              runbook_url: docs/runbook.md#first-token-tail
+
+  - name: queue wait
+    interval: 1m
+    input_series:
+      # Half of the requests wait over a second.
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="crowded",le="1000"}', values: 0+50x20 }
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="crowded",le="2500"}', values: 0+100x20 }
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="crowded",le="+Inf"}', values: 0+100x20 }
+      # Two in a hundred do.
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="calm",le="1000"}', values: 0+98x20 }
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="calm",le="2500"}', values: 0+100x20 }
+      - { series: 'tokenclock_queue_wait_ms_bucket{backend="a",rule="calm",le="+Inf"}', values: 0+100x20 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: TokenclockQueueWait, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: TokenclockQueueWait
+        exp_alerts:
+          - exp_labels: { rule: crowded, severity: warning }
+            exp_annotations:
+              summary: p95 wait for a slot under rule crowded is 2350 ms
+              runbook_url: docs/runbook.md#queue-wait
+
+  - name: timeout burn
+    interval: 1m
+    input_series:
+      # A quarter of the attempts time out for 70 minutes, then none.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="ok"}', values: 0+75x80 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="stall_timeout"}', values: 0+20x70 1400x10 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="slow_stream"}', values: 0+5x70 350x10 }
+      # Half of them do, for five minutes.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="ok"}', values: 0+100x80 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="first_token_timeout"}', values: 0x65 100+100x4 500x10 }
+      # Timeouts that were only observed, and clients that left, spend no budget.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="trial",mode="observe",reason="stall_timeout"}', values: 0+100x80 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="trial",mode="enforce",reason="client_gone"}', values: 0+100x80 }
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: TokenclockTimeoutBurn
+        exp_alerts:
+          - exp_labels: { rule: burning, severity: critical }
+            exp_annotations:
+              summary: 25% of attempts under rule burning missed a deadline in the last hour
+              runbook_url: docs/runbook.md#timeout-burn
+      - { eval_time: 77m, alertname: TokenclockTimeoutBurn, exp_alerts: [] }
+
+  - name: retry rate
+    interval: 1m
+    input_series:
+      - { series: 'tokenclock_attempts_total{backend="a",rule="retrying",mode="enforce",reason="ok"}', values: 0+100x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="failover"}', values: 0+15x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="same_backend"}', values: 0+5x20 }
+      # A few retries, many refused ones, and polls of a loading model.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="calm",mode="enforce",reason="ok"}', values: 0+100x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="failover"}', values: 0+5x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="not_retriable"}', values: 0+30x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="await_model"}', values: 0+30x20 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: TokenclockRetryRate, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: TokenclockRetryRate
+        exp_alerts:
+          - exp_labels: { rule: retrying, severity: warning }
+            exp_annotations:
+              summary: 20% of attempts under rule retrying are retried
+              runbook_url: docs/runbook.md#retry-rate
+
+  - name: backend loaded
+    interval: 1m
+    input_series:
+      # Loaded throughout, but for one minute in which its traffic began to return.
+      - { series: 'tokenclock_backend_loaded{backend="busy",rule="default",instance="1"}', values: 1x14 0 1x5 }
+      # Loaded for three minutes.
+      - { series: 'tokenclock_backend_loaded{backend="brief",rule="default",instance="1"}', values: 0x15 1 1 1 0 0 }
+      # Loaded in the eyes of one proxy in three.
+      - { series: 'tokenclock_backend_loaded{backend="disputed",rule="default",instance="1"}', values: 1x20 }
+      - { series: 'tokenclock_backend_loaded{backend="disputed",rule="default",instance="2"}', values: 0x20 }
+      - { series: 'tokenclock_backend_loaded{backend="disputed",rule="default",instance="3"}', values: 0x20 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: TokenclockBackendLoaded, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: TokenclockBackendLoaded
+        exp_alerts:
+          - exp_labels: { backend: busy, rule: default, severity: warning }
+            exp_annotations:
+              summary: Backend busy (rule default) has been loaded for over 10 minutes
+              runbook_url: docs/runbook.md#backend-loaded
+
+  - name: input growth
+    interval: 1m
+    input_series:
+      # Up to 2,500 tokens for two hours, then between 5,000 and 10,000.
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="grown",token_type="input",le="2500"}', values: 0+60x120 7200x60 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="grown",token_type="input",le="5000"}', values: 0+60x120 7200x60 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="grown",token_type="input",le="10000"}', values: 0+60x181 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="grown",token_type="input",le="+Inf"}', values: 0+60x181 }
+      # Long prompts all along, and answers that grow.
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="long",token_type="input",le="30000"}', values: 0+60x181 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="long",token_type="input",le="+Inf"}', values: 0+60x181 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="long",token_type="output",le="30000"}', values: 0+60x120 7200x60 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="long",token_type="output",le="300000"}', values: 0+60x181 }
+      - { series: 'gen_ai_client_token_usage_bucket{backend="a",rule="long",token_type="output",le="+Inf"}', values: 0+60x181 }
+    alert_rule_test:
+      - { eval_time: 140m, alertname: TokenclockInputGrowth, exp_alerts: [] }
+      - eval_time: 180m
+        alertname: TokenclockInputGrowth
+        exp_alerts:
+          - exp_labels: { rule: grown, severity: info }
+            exp_annotations:
+              summary: p95 input under rule grown is 9750 tokens, over 1.5 times the usual
+              runbook_url: docs/runbook.md#input-growth
+
+  - name: cache hits falling
+    interval: 1m
+    input_series:
+      # From 80% to 10%.
+      - { series: 'tokenclock_completed_tokens_total{backend="fell",rule="default",token_type="input"}', values: 0+1000x190 }
+      - { series: 'tokenclock_completed_tokens_total{backend="fell",rule="default",token_type="cached"}', values: 0+800x120 96100+100x69 }
+      # From 80% to none after a restart of Envoy, which leaves no series.
+      - { series: 'tokenclock_completed_tokens_total{backend="gone",rule="default",token_type="input"}', values: 0+1000x120 0+1000x69 }
+      - { series: 'tokenclock_completed_tokens_total{backend="gone",rule="default",token_type="cached"}', values: 0+800x120 stale }
+      # From 80% to 60%; from 4% to none; and from 80% to no traffic.
+      - { series: 'tokenclock_completed_tokens_total{backend="dipped",rule="default",token_type="input"}', values: 0+1000x190 }
+      - { series: 'tokenclock_completed_tokens_total{backend="dipped",rule="default",token_type="cached"}', values: 0+800x120 96600+600x69 }
+      - { series: 'tokenclock_completed_tokens_total{backend="rare",rule="default",token_type="input"}', values: 0+1000x190 }
+      - { series: 'tokenclock_completed_tokens_total{backend="rare",rule="default",token_type="cached"}', values: 0+40x120 4800x69 }
+      - { series: 'tokenclock_completed_tokens_total{backend="idle",rule="default",token_type="input"}', values: 0+1000x120 120000x69 }
+      - { series: 'tokenclock_completed_tokens_total{backend="idle",rule="default",token_type="cached"}', values: 0+800x120 96000x69 }
+    alert_rule_test:
+      - { eval_time: 140m, alertname: TokenclockCacheHitsFalling, exp_alerts: [] }
+      - eval_time: 190m
+        alertname: TokenclockCacheHitsFalling
+        exp_alerts:
+          - exp_labels: { backend: fell, severity: info }
+            exp_annotations:
+              summary: Only 10% of input tokens on fell are cached, under half the usual
+              runbook_url: docs/runbook.md#cache-hits-falling
+          - exp_labels: { backend: gone, severity: info }
+            exp_annotations:
+              summary: Only 0% of input tokens on gone are cached, under half the usual
+              runbook_url: docs/runbook.md#cache-hits-falling

@@ -1,0 +1,103 @@
+# Prometheus rules for tokenclock. Add this file to `rule_files`, or put `groups` into the `spec`
+# of a PrometheusRule. Replace `docs/runbook.md` below with the address where you keep the runbook.
+#
+# A healthy first token takes 200 ms on one model and 90 s on another, so the alerts on latency,
+# prompt size and caching compare each series with its own past: the median of the day that ended an
+# hour ago. They are silent for the first hour.
+groups:
+  - name: tokenclock.records
+    rules:
+      # `>= 0` drops the NaN of an idle window, which would otherwise enter the day's median.
+      - record: backend_rule:tokenclock_first_token_ms:p95_5m
+        expr: histogram_quantile(0.95, sum by (backend, rule, le) (rate(gen_ai_server_time_to_first_token_ms_bucket[5m]))) >= 0
+      - record: rule:tokenclock_input_tokens:p95_30m
+        expr: histogram_quantile(0.95, sum by (rule, le) (rate(gen_ai_client_token_usage_bucket{token_type="input"}[30m]))) >= 0
+      # A backend that has had no cache hit since Envoy started has no `cached` series.
+      - record: backend:tokenclock_cache_hits:ratio_30m
+        expr: |
+          (
+            sum by (backend) (rate(tokenclock_completed_tokens_total{token_type="cached"}[30m]))
+            or 0 * sum by (backend) (rate(tokenclock_completed_tokens_total{token_type="input"}[30m]))
+          )
+          / (sum by (backend) (rate(tokenclock_completed_tokens_total{token_type="input"}[30m])) > 0)
+      - record: rule:tokenclock_timeouts:ratio_5m
+        expr: |
+          sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason=~".+_timeout|slow_stream"}[5m]))
+          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce"}[5m])) > 0)
+      - record: rule:tokenclock_timeouts:ratio_1h
+        expr: |
+          sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason=~".+_timeout|slow_stream"}[1h]))
+          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce"}[1h])) > 0)
+
+  - name: tokenclock.alerts
+    rules:
+      - alert: TokenclockFirstTokenTail
+        expr: |
+          backend_rule:tokenclock_first_token_ms:p95_5m > 1000
+          and backend_rule:tokenclock_first_token_ms:p95_5m
+            > 2 * quantile_over_time(0.5, backend_rule:tokenclock_first_token_ms:p95_5m[1d] offset 1h)
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: 'p95 first token on {{ $labels.backend }} (rule {{ $labels.rule }}) is {{ printf "%.0f" $value }} ms, over twice the usual'
+          runbook_url: docs/runbook.md#first-token-tail
+
+      - alert: TokenclockQueueWait
+        expr: histogram_quantile(0.95, sum by (rule, le) (rate(tokenclock_queue_wait_ms_bucket[5m]))) > 1000
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: 'p95 wait for a slot under rule {{ $labels.rule }} is {{ printf "%.0f" $value }} ms'
+          runbook_url: docs/runbook.md#queue-wait
+
+      # For an objective of 99% of attempts within their deadlines, 14.4% spends 2% of a 30-day
+      # budget in an hour. The short window ends the alert soon after the fault does.
+      - alert: TokenclockTimeoutBurn
+        expr: rule:tokenclock_timeouts:ratio_1h > 0.144 and rule:tokenclock_timeouts:ratio_5m > 0.144
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of attempts under rule {{ $labels.rule }} missed a deadline in the last hour'
+          runbook_url: docs/runbook.md#timeout-burn
+
+      # Polls of a loading model are left out: `model_load` bounds them.
+      - alert: TokenclockRetryRate
+        expr: |
+          sum by (rule) (rate(tokenclock_retries_total{verdict=~"failover|same_backend"}[5m]))
+          / sum by (rule) (rate(tokenclock_attempts_total[5m]))
+          > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of attempts under rule {{ $labels.rule }} are retried'
+          runbook_url: docs/runbook.md#retry-rate
+
+      # Each proxy judges alone, and a backend may flap, so this is the share of proxies and of time.
+      - alert: TokenclockBackendLoaded
+        expr: avg by (backend, rule) (avg_over_time(tokenclock_backend_loaded[5m])) >= 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: 'Backend {{ $labels.backend }} (rule {{ $labels.rule }}) has been loaded for over 10 minutes'
+          runbook_url: docs/runbook.md#backend-loaded
+
+      - alert: TokenclockInputGrowth
+        expr: |
+          rule:tokenclock_input_tokens:p95_30m > 1000
+          and rule:tokenclock_input_tokens:p95_30m
+            > 1.5 * quantile_over_time(0.5, rule:tokenclock_input_tokens:p95_30m[1d] offset 1h)
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: 'p95 input under rule {{ $labels.rule }} is {{ printf "%.0f" $value }} tokens, over 1.5 times the usual'
+          runbook_url: docs/runbook.md#input-growth
+
+      - alert: TokenclockCacheHitsFalling
+        expr: |
+          backend:tokenclock_cache_hits:ratio_30m
+            < 0.5 * (quantile_over_time(0.5, backend:tokenclock_cache_hits:ratio_30m[1d] offset 1h) > 0.1)
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: 'Only {{ $value | humanizePercentage }} of input tokens on {{ $labels.backend }} are cached, under half the usual'
+          runbook_url: docs/runbook.md#cache-hits-falling
