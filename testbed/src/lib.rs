@@ -4,6 +4,7 @@ pub mod bench;
 pub mod check;
 pub mod client;
 pub mod demo;
+pub mod document;
 pub mod envoy;
 pub mod generate;
 pub mod http;

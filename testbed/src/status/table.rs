@@ -1,0 +1,97 @@
+//! The status as a table: one row for each backend and rule.
+
+use comfy_table::{Table, presets};
+use tokenclock_core::status::{BackendStatus, HealthStatus, Status};
+
+const COLUMNS: [&str; 8] =
+    ["BACKEND", "SLOTS", "RULE", "STATE", "SHARE", "CV", "GAP", "FIRST TOKEN"];
+const UNMEASURED: &str = "-";
+
+pub fn render(status: &Status) -> String {
+    let heading = format!("tokenclock {}, {} queued", status.version, status.queued);
+    if status.backends.is_empty() {
+        return format!("{heading}\nNo backend is configured or has been used yet.\n");
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(COLUMNS);
+    for backend in &status.backends {
+        // Slots belong to the backend, so they stand in its first row only.
+        let mut lead = [backend.name.clone(), slots(backend)];
+        if backend.health.is_empty() {
+            table.add_row(std::mem::take(&mut lead));
+        }
+        for health in &backend.health {
+            table.add_row(std::mem::take(&mut lead).into_iter().chain(cells(health)));
+        }
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    format!("{heading}\n{}\n", table.trim_fmt())
+}
+
+fn slots(backend: &BackendStatus) -> String {
+    match backend.max_concurrent {
+        Some(limit) => format!("{}/{limit}", backend.in_flight),
+        None => backend.in_flight.to_string(),
+    }
+}
+
+fn cells(health: &HealthStatus) -> [String; 6] {
+    let state = match &health.signal {
+        Some(signal) if *signal != health.state => format!("{}: {signal}", health.state),
+        _ => health.state.clone(),
+    };
+    let usual_gap = health.gap_baseline_ms.map(|ms| format!("usual {}", time(ms)));
+    let slowdown = health.first_token_slowdown.map(|times| format!("{times:.1}× usual"));
+    [
+        health.rule.clone(),
+        state,
+        format!("{:.0}%", health.share * 100.0),
+        health.gap_cv.map_or(UNMEASURED.into(), |cv| format!("{cv:.2}")),
+        compared(health.gap_mean_ms, usual_gap),
+        compared(health.first_token_ms, slowdown),
+    ]
+}
+
+fn compared(ms: Option<f64>, with: Option<String>) -> String {
+    match (ms, with) {
+        (None, _) => UNMEASURED.into(),
+        (Some(ms), None) => time(ms),
+        (Some(ms), Some(with)) => format!("{} ({with})", time(ms)),
+    }
+}
+
+fn time(ms: f64) -> String {
+    match ms {
+        ..9.95 => format!("{ms:.1} ms"),
+        ..999.5 => format!("{ms:.0} ms"),
+        _ => format!("{:.1} s", ms / 1e3),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_rule_has_a_row_and_unmeasured_figures_are_dashes() {
+        let status = json!({"version": "0.1.0", "queued": 3, "backends": [
+            {"name": "a", "in_flight": 32, "max_concurrent": 32, "health": [
+                {"rule": "default", "state": "loaded", "signal": "cv", "share": 0, "gap_cv": 0.912,
+                 "gap_mean_ms": 48.2, "gap_baseline_ms": 2.14, "first_token_ms": 410,
+                 "first_token_slowdown": 1.21},
+                {"rule": "think", "state": "returning", "share": 0.5, "first_token_ms": 61400},
+            ]},
+            {"name": "b", "health": [{"rule": "default", "state": "drained", "signal": "drained"}]},
+        ]});
+        let expected = "\
+tokenclock 0.1.0, 3 queued
+BACKEND  SLOTS  RULE     STATE       SHARE  CV    GAP                   FIRST TOKEN
+a        32/32  default  loaded: cv  0%     0.91  48 ms (usual 2.1 ms)  410 ms (1.2× usual)
+                think    returning   50%    -     -                     61.4 s
+b        0      default  drained     0%     -     -                     -
+";
+        assert_eq!(render(&serde_json::from_value(status).unwrap()), expected);
+    }
+}
