@@ -1,8 +1,55 @@
-//! `tokenclock generate`.
+//! `tokenclock generate`: ready configuration from one file of backends and budgets.
+
+pub mod deployment;
+pub mod envoy;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+pub use deployment::Deployment;
+
+use crate::envoy::Setup;
 
 #[derive(clap::Args, Debug)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    target: Target,
+}
 
-pub async fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`tokenclock generate` is not built yet")
+#[derive(clap::Subcommand, Debug)]
+enum Target {
+    /// A bootstrap for plain Envoy
+    Envoy(envoy::Args),
+}
+
+/// The arguments that every target takes.
+#[derive(clap::Args, Debug)]
+pub struct Source {
+    /// The backends and budgets, in JSON or YAML
+    pub file: PathBuf,
+    /// How the filter is installed
+    #[arg(long, value_enum, default_value = "two-hops")]
+    pub setup: Setup,
+}
+
+impl Source {
+    /// Reads the file, and warns of what the set-up cannot do.
+    pub fn load(&self) -> Result<Deployment> {
+        let deployment = Deployment::load(&self.file)?;
+        for warning in deployment.warnings(self.setup) {
+            eprintln!("warning: {warning}");
+        }
+        Ok(deployment)
+    }
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let text = match args.target {
+        Target::Envoy(args) => envoy::run(&args)?,
+    };
+    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
 }

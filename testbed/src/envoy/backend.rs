@@ -1,0 +1,180 @@
+//! How Envoy reaches one backend.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use hyper::header::{HeaderName, HeaderValue};
+use serde::Deserialize;
+use url::{Host, Url};
+
+/// One model server, or one service in front of several.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backend {
+    /// The name in the filter's configuration, and of the Envoy cluster.
+    #[serde(skip)]
+    pub name: String,
+    /// `http` or `https`, with an optional path that is put before each request's.
+    pub url: String,
+    pub http2: bool,
+    /// The variable in Envoy's environment that holds the API key. It replaces the client's.
+    pub api_key_env: Option<String>,
+    /// The header that carries the bare key. Without it the key goes out as a bearer token.
+    pub api_key_header: Option<String>,
+    /// Headers to set on every request.
+    pub headers: BTreeMap<String, String>,
+    /// The certificates to trust, in place of the system's.
+    pub ca_file: Option<PathBuf>,
+}
+
+/// The parts of a backend's URL.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub tls: bool,
+    /// A name or an IP address, without brackets.
+    pub host: String,
+    pub is_ip: bool,
+    pub port: u16,
+    /// The value of the Host header.
+    pub authority: String,
+    /// Empty, or a path with no slash at its end.
+    pub path_prefix: String,
+}
+
+impl Backend {
+    /// The keys of a backend that concern Envoy, not the filter.
+    pub const KEYS: &[&str] =
+        &["url", "http2", "api_key_env", "api_key_header", "headers", "ca_file"];
+
+    pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
+        Self { name: name.into(), url: url.into(), ..Self::default() }
+    }
+
+    pub fn with_http2(self) -> Self {
+        Self { http2: true, ..self }
+    }
+
+    /// Checks every setting, and takes the URL apart.
+    pub fn address(&self) -> Result<Address> {
+        let checked = parse_url(&self.url).and_then(|address| {
+            self.check_headers()?;
+            ensure!(address.tls || self.ca_file.is_none(), "`ca_file` needs an https URL");
+            Ok(address)
+        });
+        checked.with_context(|| format!("backend {}", self.name))
+    }
+
+    /// The headers that Envoy sets, as format strings.
+    pub fn header_formats(&self) -> Vec<(String, String)> {
+        let literal = self
+            .headers
+            .iter()
+            .map(|(name, value)| (name.to_lowercase(), value.replace('%', "%%")));
+        let key = self.api_key_env.as_ref().map(|variable| match self.key_header().as_str() {
+            "authorization" => (self.key_header(), format!("Bearer %ENVIRONMENT({variable})%")),
+            _ => (self.key_header(), format!("%ENVIRONMENT({variable})%")),
+        });
+        literal.chain(key).collect()
+    }
+
+    /// The client's credentials are for another service when a backend has its own.
+    pub fn headers_to_remove(&self) -> &'static [&'static str] {
+        match self.api_key_env {
+            Some(_) => &["authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie"],
+            None => &[],
+        }
+    }
+
+    fn key_header(&self) -> String {
+        self.api_key_header.as_deref().unwrap_or("authorization").to_lowercase()
+    }
+
+    fn check_headers(&self) -> Result<()> {
+        match &self.api_key_env {
+            // The value is not shown: a common mistake is to give the key itself.
+            Some(name) => ensure!(
+                !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+                "`api_key_env` must be the name of an environment variable, such as OPENAI_API_KEY"
+            ),
+            None => ensure!(self.api_key_header.is_none(), "`api_key_header` needs `api_key_env`"),
+        }
+        for name in self.headers.keys().chain(&self.api_key_header) {
+            HeaderName::try_from(name).with_context(|| format!("`{name}` is not a header name"))?;
+            ensure!(!name.eq_ignore_ascii_case("host"), "the Host header comes from `url`");
+        }
+        for (name, value) in &self.headers {
+            HeaderValue::try_from(value).with_context(|| format!("header `{name}`"))?;
+        }
+        Ok(())
+    }
+}
+
+fn parse_url(text: &str) -> Result<Address> {
+    const EXAMPLE: &str = "such as http://127.0.0.1:8000";
+    ensure!(!text.is_empty(), "it needs a `url`, {EXAMPLE}");
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let Some((url, host, port)) =
+        url.as_ref().and_then(|url| Some((url, url.host()?, url.port_or_known_default()?)))
+    else {
+        bail!("`{text}` is not an http or https URL, {EXAMPLE}");
+    };
+    ensure!(
+        url.username().is_empty() && url.password().is_none(),
+        "its URL may not hold credentials; use `api_key_env`"
+    );
+    ensure!(
+        url.query().is_none() && url.fragment().is_none(),
+        "its URL may not have a query or a fragment"
+    );
+    // Providers publish base URLs that end in /v1, which clients send again in each path.
+    let path = url.path().trim_end_matches('/');
+    Ok(Address {
+        tls: url.scheme() == "https",
+        host: host.to_string().trim_matches(['[', ']']).to_owned(),
+        is_ip: !matches!(host, Host::Domain(_)),
+        port,
+        authority: url.authority().to_owned(),
+        path_prefix: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_are_taken_apart() {
+        for (url, host, port, authority, prefix) in [
+            ("http://127.0.0.1:8000", "127.0.0.1", 8000, "127.0.0.1:8000", ""),
+            ("http://localhost:8000/v1/", "localhost", 8000, "localhost:8000", ""),
+            ("https://llm.example/openai/v1", "llm.example", 443, "llm.example", "/openai"),
+            ("http://[::1]/team/", "::1", 80, "[::1]", "/team"),
+        ] {
+            let got = parse_url(url).unwrap();
+            assert_eq!(
+                (&*got.host, got.port, &*got.authority, &*got.path_prefix),
+                (host, port, authority, prefix)
+            );
+        }
+    }
+
+    #[test]
+    fn errors_name_the_backend_and_never_a_secret() {
+        let pasted_key = Backend {
+            api_key_env: Some("sk-secret".into()),
+            ..Backend::new("b", "https://llm.example")
+        };
+        for (backend, expected) in [
+            (Backend::new("b", "localhost:8000"), "not an http or https URL"),
+            (Backend::new("b", ""), "needs a `url`"),
+            (Backend::new("b", "https://me:secret@llm.example"), "api_key_env"),
+            (Backend::new("b", "https://llm.example/?key=secret"), "query"),
+            (pasted_key, "name of an environment variable"),
+        ] {
+            let error = format!("{:#}", backend.address().unwrap_err());
+            assert!(error.starts_with("backend b: ") && error.contains(expected), "{error}");
+            assert!(!error.contains("secret"), "{error}");
+        }
+    }
+}

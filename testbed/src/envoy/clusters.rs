@@ -1,0 +1,134 @@
+//! A cluster for each backend, and one for the inner hop.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::backend::Address;
+use super::bootstrap::{INNER, extension, typed};
+use super::document::extend;
+use super::{Backend, Pooling, Setup, Spec};
+
+/// The smallest stream window that HTTP/2 starts with.
+const MIN_WINDOW: u32 = 65_535;
+
+pub fn all(spec: &Spec) -> Result<Vec<Value>> {
+    let pooling = if spec.setup == Setup::Bare { spec.tuning.pooling } else { Pooling::First };
+    let mut clusters = Vec::new();
+    if spec.setup == Setup::TwoHops {
+        clusters.push(inner(spec));
+    }
+    for backend in &spec.backends {
+        clusters.push(for_backend(spec, backend)?);
+    }
+    if pooling != Pooling::First {
+        let mut groups = Vec::new();
+        for (index, backend) in spec.backends.iter().enumerate() {
+            let priority = if pooling == Pooling::ByPriority { index } else { 0 };
+            groups.resize(priority + 1, Vec::new());
+            groups[priority].push(endpoint(&backend.address()?));
+        }
+        let groups = groups.iter().enumerate();
+        clusters.truncate(1);
+        clusters[0]["load_assignment"]["endpoints"] = groups
+            .map(|(priority, group)| json!({ "priority": priority, "lb_endpoints": group }))
+            .collect();
+    }
+    Ok(clusters)
+}
+
+fn for_backend(spec: &Spec, backend: &Backend) -> Result<Value> {
+    let address = backend.address()?;
+    let mut cluster = cluster(&backend.name, endpoint(&address));
+    if !address.is_ip {
+        // A hosted service answers with ever new addresses; a local name lists its replicas.
+        let discovery = if address.tls { "LOGICAL_DNS" } else { "STRICT_DNS" };
+        extend(&mut cluster, json!({ "type": discovery, "dns_lookup_family": "V4_PREFERRED" }));
+    }
+    let reads = json!({
+        "# reads": "Small reads keep a burst from overflowing the listener's buffer while the filter holds it.",
+        "per_connection_buffer_limit_bytes": spec.backend_buffer_limit,
+    });
+    extend(&mut cluster, reads);
+    if backend.http2 {
+        let windows = http2_windows(spec.backend_buffer_limit);
+        extend(
+            &mut cluster,
+            protocol(json!({ "explicit_http_config": { "http2_protocol_options": windows } })),
+        );
+    } else if !address.tls {
+        let options = json!({
+            "#": "vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.",
+            "common_http_protocol_options": { "idle_timeout": "4s" },
+            "explicit_http_config": { "http_protocol_options": {} },
+        });
+        extend(&mut cluster, protocol(options));
+    }
+    if address.tls {
+        cluster["transport_socket"] = tls(spec, backend, &address);
+    }
+    extend(&mut cluster, spec.tuning.cluster.clone());
+    Ok(cluster)
+}
+
+fn inner(spec: &Spec) -> Value {
+    let address = json!({ "envoy_internal_address": { "server_listener_name": INNER } });
+    let mut cluster = cluster(INNER, json!({ "endpoint": { "address": address } }));
+    let options = json!({
+        "# resets": "After 250 early resets Envoy takes a connection for an attack and closes it with all its \
+                     streams. Clients that give up must not cause that here.",
+        "common_http_protocol_options": { "max_requests_per_connection": 200 },
+        "# http2": "HTTP/2 needs less memory here than HTTP/1.1.",
+        "explicit_http_config": { "http2_protocol_options": http2_windows(spec.buffer_limit) },
+    });
+    extend(&mut cluster, protocol(options));
+    cluster
+}
+
+fn cluster(name: &str, endpoint: Value) -> Value {
+    const MANY: u32 = 1_000_000;
+    json!({
+        "name": name,
+        "load_assignment": { "cluster_name": name, "endpoints": [{ "lb_endpoints": [endpoint] }] },
+        "#": "Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.",
+        "circuit_breakers": { "thresholds": [{
+            "max_connections": MANY,
+            "max_pending_requests": MANY,
+            "max_requests": MANY,
+            "max_retries": MANY,
+        }] },
+    })
+}
+
+fn endpoint(address: &Address) -> Value {
+    let socket = json!({ "address": address.host, "port_value": address.port });
+    json!({ "endpoint": { "address": { "socket_address": socket } } })
+}
+
+fn protocol(options: Value) -> Value {
+    let options = typed("upstreams.http.v3.HttpProtocolOptions", options);
+    json!({ "typed_extension_protocol_options": { "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options } })
+}
+
+/// The connection's window is as large as it can be, so that streams whose clients have stopped
+/// reading cannot use it up and stall the others.
+pub fn http2_windows(stream_window: u32) -> Value {
+    json!({ "initial_stream_window_size": stream_window.max(MIN_WINDOW), "initial_connection_window_size": i32::MAX })
+}
+
+fn tls(spec: &Spec, backend: &Backend, address: &Address) -> Value {
+    let kind = if address.is_ip { "IP_ADDRESS" } else { "DNS" };
+    let mut context = json!({ "common_tls_context": {
+        "alpn_protocols": [if backend.http2 { "h2" } else { "http/1.1" }],
+        "# versions": "As a client, Envoy stops at TLS 1.2 unless told otherwise.",
+        "tls_params": { "tls_maximum_protocol_version": "TLSv1_3" },
+        "# verify": "Without this Envoy accepts any certificate.",
+        "validation_context": {
+            "trusted_ca": { "filename": backend.ca_file.as_ref().unwrap_or(&spec.ca_file) },
+            "match_typed_subject_alt_names": [{ "san_type": kind, "matcher": { "exact": address.host } }],
+        },
+    } });
+    if !address.is_ip {
+        context["sni"] = json!(address.host);
+    }
+    extension("envoy.transport_sockets.tls", "transport_sockets.tls.v3.UpstreamTlsContext", context)
+}

@@ -1,0 +1,155 @@
+//! The listener that clients connect to and, with two hops, the internal one behind it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokenclock_core::names::header;
+
+use super::bootstrap::{FRONT, INNER, extension, socket};
+use super::clusters::http2_windows;
+use super::document::extend;
+use super::{Setup, Spec, routes};
+
+/// The filter's own default for `total`.
+const DEFAULT_TOTAL: Duration = Duration::from_secs(3600);
+
+pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
+    let mut filters = spec.tuning.http_filters.clone();
+    filters.extend((spec.setup != Setup::Bare).then_some(filter));
+    let mut to_backends = manager(spec, filters, routes::to_backends(spec)?);
+    to_backends["access_log"] = access_logs(spec);
+    if spec.setup != Setup::TwoHops {
+        return Ok(vec![front(spec, to_backends)]);
+    }
+
+    if spec.settings("/retry/max_attempts").any(|attempts| attempts.as_f64() > Some(1.0)) {
+        extend(&mut to_backends, mark_held_resets());
+    }
+    let place = json!({
+        "#": "The second hop: each attempt passes the filter here. It has no port.",
+        "name": INNER,
+        "internal_listener": {},
+    });
+    Ok(vec![
+        front(spec, manager(spec, Vec::new(), routes::to_inner(spec))),
+        listener(spec, place, to_backends),
+    ])
+}
+
+fn front(spec: &Spec, mut manager: Value) -> Value {
+    let closing = json!({
+        "# close": "Otherwise an HTTP/1.1 client learns of a reset only a second later.",
+        "delayed_close_timeout": "0s",
+    });
+    extend(&mut manager, closing);
+    if spec.strip_client_headers && spec.setup != Setup::Bare {
+        extend(&mut manager, strip_client_headers());
+    }
+    listener(spec, json!({ "name": FRONT, "address": socket(spec.listen) }), manager)
+}
+
+fn listener(spec: &Spec, mut listener: Value, manager: Value) -> Value {
+    let mut named = json!({ "stat_prefix": listener["name"] });
+    extend(&mut named, manager);
+    let message = "filters.network.http_connection_manager.v3.HttpConnectionManager";
+    let chain = json!({
+        "# limit": "The filter holds requests and events below this limit. Keep its `buffer_limit` equal.",
+        "per_connection_buffer_limit_bytes": spec.buffer_limit,
+        "filter_chains": [{ "filters": [extension("envoy.filters.network.http_connection_manager", message, named)] }],
+    });
+    extend(&mut listener, chain);
+    listener
+}
+
+fn manager(spec: &Spec, mut filters: Vec<Value>, virtual_host: Value) -> Value {
+    filters.push(extension(
+        "envoy.filters.http.router",
+        "filters.http.router.v3.Router",
+        json!({}),
+    ));
+    let totals = spec
+        .settings("/deadlines/total")
+        .filter_map(|total| humantime::parse_duration(total.as_str()?).ok());
+    let longest = totals.fold(DEFAULT_TOTAL, Duration::max);
+    json!({
+        "http_filters": filters,
+        "route_config": { "virtual_hosts": [virtual_host] },
+        "# idle": "Longer than any `total`. Envoy's default of 5 minutes would cut a call before its deadline.",
+        "stream_idle_timeout": format!("{}s", longest.as_secs().saturating_add(60)),
+        "# window": "Over HTTP/2 the stream window is the buffer limit.",
+        "http2_protocol_options": http2_windows(spec.buffer_limit),
+    })
+}
+
+fn strip_client_headers() -> Value {
+    let reserved = [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
+    let mutations = reserved.map(|name| json!({ "remove": name }));
+    json!({
+        "# strip": "No client may pick a backend or pose as the front hop, even while the filter is down. \
+                    Envoy removes x-envoy-retry-on and its kin by itself.",
+        "early_header_mutation_extensions": [extension(
+            "envoy.http.early_header_mutation.header_mutation",
+            "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+            json!({ "mutations": mutations }),
+        )],
+    })
+}
+
+/// Only a reply that replaces held headers is marked. Any other passes the filter, or else the filter
+/// is down and nothing would end the retries.
+fn mark_held_resets() -> Value {
+    let expression = "response.code_details.startsWith('upstream_reset_after_response_started')";
+    let held_reset = extension(
+        "envoy.access_loggers.extension_filters.cel",
+        "access_loggers.filters.cel.v3.ExpressionFilter",
+        json!({ "expression": expression }),
+    );
+    let early_attempt =
+        json!({ "name": header::ENVOY_ATTEMPT_COUNT, "range_match": { "start": 1, "end": 17 } });
+    json!({
+        "# mark": "When a backend resets while its headers are held, Envoy's own reply bypasses the filter. \
+                   Mark it, so that the next pass can decide.",
+        "local_reply_config": { "mappers": [{
+            "filter": { "and_filter": { "filters": [
+                { "header_filter": { "header": early_attempt } },
+                { "extension_filter": held_reset },
+            ] } },
+            "headers_to_add": [routes::set_header(header::RETRY, "reset")],
+        }] },
+    })
+}
+
+fn access_logs(spec: &Spec) -> Value {
+    let line = |format: &str| json!({ "log_format": { "omit_empty_values": true, "text_format_source": { "inline_string": format } } });
+    let mut failures = json!({
+        "#": "Why Envoy could not reach a backend, on standard error.",
+        "filter": { "response_flag_filter": { "flags": ["UF", "UH", "UO", "UC", "UR", "UPE"] } },
+    });
+    let why = "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n";
+    extend(
+        &mut failures,
+        extension(
+            "envoy.access_loggers.stderr",
+            "access_loggers.stream.v3.StderrAccessLog",
+            line(why),
+        ),
+    );
+    if spec.setup == Setup::Bare {
+        return json!([failures]);
+    }
+    let mut timelines = json!({
+        "#": "One line of JSON for each attempt, on standard output; `tokenclock report` reads them. \
+              Other requests leave an empty line.",
+    });
+    let timeline = line("%FILTER_STATE(wasm.tokenclock:PLAIN)%\n");
+    extend(
+        &mut timelines,
+        extension(
+            "envoy.access_loggers.stdout",
+            "access_loggers.stream.v3.StdoutAccessLog",
+            timeline,
+        ),
+    );
+    json!([timelines, failures])
+}

@@ -1,0 +1,92 @@
+//! The routes to the backends, and the front hop's route to the filter.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokenclock_core::names::header;
+
+use super::bootstrap::INNER;
+use super::document::extend;
+use super::{Backend, Setup, Spec};
+
+/// The virtual host behind the filter.
+pub fn to_backends(spec: &Spec) -> Result<Value> {
+    let mut routes = Vec::new();
+    let chosen = if spec.setup == Setup::Bare { &[][..] } else { &spec.backends[1..] };
+    for backend in chosen {
+        let named = json!({ "name": header::BACKEND, "string_match": { "exact": backend.name } });
+        routes.push(to_backend(
+            spec,
+            backend,
+            json!({ "match": { "prefix": "/", "headers": [named] } }),
+        )?);
+    }
+    let rest = json!({
+        "#": "The first backend also serves what the filter does not route, such as GET /v1/models.",
+        "match": { "prefix": "/" },
+    });
+    routes.push(to_backend(spec, &spec.backends[0], rest)?);
+    Ok(json!({
+        "name": "backends",
+        "domains": ["*"],
+        "#": "The filter names its choice in a header. Route timeouts are off: it has the deadlines.",
+        "routes": routes,
+    }))
+}
+
+fn to_backend(spec: &Spec, backend: &Backend, mut route: Value) -> Result<Value> {
+    let address = backend.address()?;
+    let mut action = json!({ "cluster": backend.name, "timeout": "0s", "host_rewrite_literal": address.authority });
+    if !address.path_prefix.is_empty() {
+        action["prefix_rewrite"] = json!(format!("{}/", address.path_prefix));
+    }
+    extend(&mut action, spec.tuning.route.clone());
+    route["route"] = action;
+
+    if !backend.headers_to_remove().is_empty() {
+        route["# key"] =
+            json!("This backend gets its own key, from Envoy's environment, and not the client's.");
+        route["request_headers_to_remove"] = json!(backend.headers_to_remove());
+    }
+    let headers = backend.header_formats();
+    if !headers.is_empty() {
+        route["request_headers_to_add"] =
+            headers.iter().map(|(name, format)| set_header(name, format)).collect();
+    }
+    Ok(route)
+}
+
+/// The virtual host of the front hop.
+pub fn to_inner(spec: &Spec) -> Value {
+    json!({
+        "name": "front",
+        "domains": ["*"],
+        "include_request_attempt_count": true,
+        "routes": [{
+            "match": { "prefix": "/" },
+            "route": {
+                "cluster": INNER,
+                "timeout": "0s",
+                "#": "The filter decides whether, when and where to retry, and asks for it with this header. \
+                      The count is high because each poll of a loading model is one more pass.",
+                "retry_policy": {
+                    "retry_on": "retriable-headers",
+                    "retriable_headers": [{ "name": header::RETRY, "present_match": true }],
+                    "num_retries": 10_000,
+                    "retry_back_off": { "base_interval": "0.001s", "max_interval": "0.001s" },
+                },
+            },
+            "# body": "A larger request is served, but never retried.",
+            "request_body_buffer_limit": spec.retry_body_limit,
+            "# call": "These tie the attempts of a call together.",
+            "request_headers_to_add": [
+                set_header(header::CALL, "%UNIQUE_ID%"),
+                set_header(header::START, "%START_TIME(%s%3f)%"),
+            ],
+            "response_headers_to_remove": [header::RETRY],
+        }],
+    })
+}
+
+pub fn set_header(name: &str, format: &str) -> Value {
+    json!({ "header": { "key": name, "value": format }, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD" })
+}
