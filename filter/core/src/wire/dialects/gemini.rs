@@ -1,0 +1,108 @@
+//! Google Gemini, on its own API and on Vertex AI.
+
+use super::Spec;
+use crate::wire::endpoint::Route;
+use crate::wire::errors::{ERROR, Failure};
+use crate::wire::event::{Event, Quiet, count};
+use crate::wire::request::{Found, REQUEST};
+use crate::wire::shape::{Json, Shape, Value, leaf, object};
+
+pub static SPEC: Spec = Spec {
+    routes: &[
+        Route::with_model("/models/", ":streamGenerateContent", Some(true)),
+        Route::with_model("/models/", ":generateContent", Some(false)),
+        // Tuned models, and Vertex AI's endpoints.
+        Route::new(":streamGenerateContent", Some(true)),
+        Route::new(":generateContent", Some(false)),
+    ],
+    // Google's servers take each key in both spellings.
+    request: &object(&[("generationConfig", &CONFIG), ("generation_config", &CONFIG)])
+        .and(&REQUEST)
+        .on(Found::body),
+    model_in_body: false,
+    streams_by_default: true,
+    cap: Some("maxOutputTokens"),
+    cap_parent: Some("generationConfig"),
+    zero_cap_is_unlimited: true,
+    event: &EVENT,
+    error_body,
+    // Older clients take the error for an empty chunk, but fail on the comment.
+    error_event: |body, failure, _| format!("data: {body}\r\n\r\n: {}\r\n\r\n", failure.reason),
+};
+
+static CONFIG: Shape<Found> = object(&[
+    ("maxOutputTokens", &leaf(Found::cap::<0>)),
+    ("max_output_tokens", &leaf(Found::cap::<1>)),
+])
+.on(Found::options);
+
+static EVENT: Shape<Event> = object(&[
+    ("candidates", &CANDIDATE),
+    ("usageMetadata", &USAGE),
+    ("promptFeedback", &object(&[("blockReason", &leaf(blocked))]).on(Event::marks_dialect)),
+    ("error", &ERROR),
+]);
+
+static CANDIDATE: Shape<Event> = object(&[
+    ("content", &object(&[("parts", &PART)])),
+    ("index", &leaf(Event::choice_index)),
+    ("finishReason", &leaf(Event::finish_reason)),
+])
+.on(Event::choice);
+
+static PART: Shape<Event> = object(&[
+    ("text", &leaf(Event::pending_text)),
+    ("thought", &leaf(|event, value| event.pending.text_is_hidden = value.is_true())),
+    ("functionCall", &object(&[("name", &leaf(Event::tool_name))]).on(work)),
+    ("executableCode", &leaf(work)),
+    ("codeExecutionResult", &leaf(work)),
+    ("inlineData", &leaf(work)),
+])
+.on(|event, value| {
+    if value.closes() {
+        let is_thought = core::mem::take(&mut event.pending.text_is_hidden);
+        event.visible |= core::mem::take(&mut event.pending.has_text) && !is_thought;
+        // Thoughts are summaries, with the silent reasoning itself between them.
+        if is_thought {
+            event.quiet = Some(Quiet::WhileOpen);
+        }
+    }
+});
+
+static USAGE: Shape<Event> = object(&[
+    ("promptTokenCount", count!(Input)),
+    ("cachedContentTokenCount", count!(Cached)),
+    ("candidatesTokenCount", count!(Output)),
+    ("thoughtsTokenCount", count!(Thoughts)),
+])
+.on(Event::marks_dialect);
+
+/// A part that arrives whole, so that nothing is sent while the next is being made.
+fn work(event: &mut Event, value: &Value<'_>) {
+    if value.json == Json::Open {
+        (event.other_output, event.quiet) = (true, Some(Quiet::WhileOpen));
+    }
+}
+
+fn blocked(event: &mut Event, value: &Value<'_>) {
+    if !value.word().is_empty() {
+        (event.failed, event.symptoms.status) = (true, Some(400));
+    }
+}
+
+/// Clients need `error` to be the first key and `code` a number, so the reason goes in the details.
+fn error_body(failure: &Failure<'_>) -> String {
+    let (code, message, reason) = (failure.status, failure.quoted_message(), failure.reason);
+    let status = match code {
+        408 | 504 => "DEADLINE_EXCEEDED",
+        429 => "RESOURCE_EXHAUSTED",
+        400..500 => "INVALID_ARGUMENT",
+        _ => "UNAVAILABLE",
+    };
+    let detail = format!(
+        r#"{{"@type":"type.googleapis.com/google.rpc.ErrorInfo","reason":"{reason}","domain":"tokenclock"}}"#
+    );
+    format!(
+        r#"{{"error":{{"code":{code},"message":{message},"status":"{status}","details":[{detail}]}}}}"#
+    )
+}

@@ -1,0 +1,307 @@
+//! A JSON scanner that is fed bytes, can stop anywhere, and has a fixed size.
+//!
+//! It parses the places that a [`Shape`] names. Elsewhere it only matches quotes and counts
+//! brackets, so it accepts some documents that a parser would not: judging them is the job of the
+//! client and the backend.
+
+use memchr::{memchr, memchr2};
+
+use super::shape::{Head, Json, Shape, Value};
+
+/// Containers nested deeper than this are skipped, whatever their shape.
+const MAX_DEPTH: usize = 12;
+/// Enough for a model's name, and for the telling part of an error message.
+const HEAD: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Start,
+    FirstKey,
+    Key,
+    Colon,
+    FirstElement,
+    Value,
+    AfterValue,
+    /// In a key, or in a string that has a handler.
+    Text,
+    Escape,
+    Hex {
+        digits: u8,
+        unit: u16,
+    },
+    Word,
+    SkipContainer,
+    SkipText,
+    SkipEscape,
+    Done,
+    Broken,
+}
+
+/// Scans one JSON object.
+pub struct Scanner<T: 'static> {
+    state: State,
+    /// The open containers that have a shape, and whether each is an array.
+    open: [(&'static Shape<T>, bool); MAX_DEPTH],
+    depth: usize,
+    /// How many containers without a shape are open inside those.
+    skipped: usize,
+    /// The shape of the value that comes next or is being read.
+    shape: Option<&'static Shape<T>>,
+    in_key: bool,
+    start: usize,
+    text: Head<HEAD>,
+    high_surrogate: u16,
+}
+
+impl<T> Scanner<T> {
+    pub fn new(root: &'static Shape<T>) -> Self {
+        Self {
+            state: State::Start,
+            open: [(root, false); MAX_DEPTH],
+            depth: 0,
+            skipped: 0,
+            shape: Some(root),
+            in_key: false,
+            start: 0,
+            text: Head::default(),
+            high_surrogate: 0,
+        }
+    }
+
+    /// Gets ready for the next object.
+    pub fn reset(&mut self) {
+        let [(root, _), ..] = self.open;
+        (self.state, self.depth, self.skipped, self.shape) = (State::Start, 0, 0, Some(root));
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.state == State::Broken
+    }
+
+    /// Scans `bytes`, which lie at `offset` in the input. Only white space may follow the object.
+    pub fn push(&mut self, bytes: &[u8], offset: usize, sink: &mut T) {
+        let used = self.push_object(bytes, offset, sink);
+        if !bytes.iter().skip(used).all(u8::is_ascii_whitespace) {
+            self.state = State::Broken;
+        }
+    }
+
+    /// Scans up to the object's end or first fault, and returns how many bytes that took.
+    pub fn push_object(&mut self, bytes: &[u8], offset: usize, sink: &mut T) -> usize {
+        let mut used = 0;
+        while let Some(rest @ &[byte, ..]) = bytes.get(used..) {
+            let at = offset.saturating_add(used);
+            used += match self.state {
+                State::Done | State::Broken => break,
+                State::Text => self.text(rest, at, sink),
+                State::Word => self.word(rest, at, sink),
+                State::SkipText => self.skip_text(rest),
+                State::SkipContainer => self.skip_container(rest),
+                State::SkipEscape => self.enter(State::SkipText),
+                State::Escape => self.escape(byte),
+                State::Hex { digits, unit } => self.hex(byte, digits, unit),
+                _ if byte.is_ascii_whitespace() => 1,
+                _ => self.structure(byte, at, sink),
+            };
+        }
+        used
+    }
+
+    /// Takes one byte and moves to `state`.
+    fn enter(&mut self, state: State) -> usize {
+        self.state = state;
+        1
+    }
+
+    fn structure(&mut self, byte: u8, at: usize, sink: &mut T) -> usize {
+        let parent = self.depth.checked_sub(1).and_then(|top| self.open.get(top)).copied();
+        let state = match (self.state, byte, parent) {
+            // A byte-order mark, which many servers accept.
+            (State::Start, 0xEF | 0xBB | 0xBF, _) => State::Start,
+            (State::Start, b'{', _) | (State::Value | State::FirstElement, b'{' | b'[', _) => {
+                self.open(byte == b'[', at, sink)
+            }
+            (State::FirstKey | State::Key, b'"', _) => self.begin_text(true, at),
+            (State::Colon, b':', _) => State::Value,
+            (State::AfterValue, b',', Some((_, false))) => State::Key,
+            (State::AfterValue, b',', Some((shape, true))) => {
+                self.shape = Some(shape);
+                State::Value
+            }
+            (State::FirstKey | State::AfterValue, b'}', Some((shape, false))) => {
+                self.shape = Some(shape);
+                self.start = at;
+                self.report(Json::Close { empty: self.state == State::FirstKey }, at, 1, sink);
+                self.close()
+            }
+            (State::FirstElement | State::AfterValue, b']', Some((_, true))) => self.close(),
+            (State::Value | State::FirstElement, b'"', _) => match self.shape {
+                Some(Shape { handler: Some(_), .. }) => self.begin_text(false, at),
+                _ => State::SkipText,
+            },
+            (State::Value | State::FirstElement, _, _) if is_word(byte) => {
+                self.text.clear();
+                (self.state, self.start) = (State::Word, at);
+                return 0;
+            }
+            _ => State::Broken,
+        };
+        self.enter(state)
+    }
+
+    fn open(&mut self, is_array: bool, at: usize, sink: &mut T) -> State {
+        let (Some(shape), Some(slot)) = (self.shape, self.open.get_mut(self.depth)) else {
+            self.skipped = 1;
+            return State::SkipContainer;
+        };
+        *slot = (shape, is_array);
+        self.depth += 1;
+        self.start = at;
+        self.report(if is_array { Json::List } else { Json::Open }, at, 1, sink);
+        if is_array { State::FirstElement } else { State::FirstKey }
+    }
+
+    fn close(&mut self) -> State {
+        self.depth = self.depth.saturating_sub(1);
+        if self.depth == 0 { State::Done } else { State::AfterValue }
+    }
+
+    /// Reports the current value, which ends `ahead` bytes after `at`.
+    fn report(&self, json: Json<'_>, at: usize, ahead: usize, sink: &mut T) {
+        if let Some(handler) = self.shape.and_then(|shape| shape.handler) {
+            handler(sink, &Value { json, span: self.start..at.saturating_add(ahead) });
+        }
+    }
+
+    fn begin_text(&mut self, is_key: bool, at: usize) -> State {
+        self.text.clear();
+        (self.in_key, self.start, self.high_surrogate) = (is_key, at, 0);
+        State::Text
+    }
+
+    fn text(&mut self, rest: &[u8], at: usize, sink: &mut T) -> usize {
+        let stop = memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+        let (plain, after) = rest.split_at_checked(stop).unwrap_or((rest, &[]));
+        self.text.push(plain);
+        self.state = match after.first() {
+            None => return stop,
+            Some(b'\\') => State::Escape,
+            Some(_) if self.in_key => {
+                let parent = self.open.get(self.depth.wrapping_sub(1));
+                self.shape = parent.and_then(|(shape, _)| shape.child(self.text.bytes()));
+                State::Colon
+            }
+            Some(_) => {
+                let text = Json::Text { head: self.text.bytes(), len: self.text.len() };
+                self.report(text, at, stop + 1, sink);
+                State::AfterValue
+            }
+        };
+        stop + 1
+    }
+
+    fn escape(&mut self, byte: u8) -> usize {
+        let state = match unescape(byte) {
+            Some(plain) => {
+                self.text.push(&[plain]);
+                State::Text
+            }
+            None if byte == b'u' => State::Hex { digits: 0, unit: 0 },
+            None => State::Broken,
+        };
+        self.enter(state)
+    }
+
+    fn hex(&mut self, byte: u8, digits: u8, unit: u16) -> usize {
+        let Some(digit) = char::from(byte).to_digit(16) else { return self.enter(State::Broken) };
+        let unit = unit << 4 | digit as u16;
+        if digits < 3 {
+            return self.enter(State::Hex { digits: digits + 1, unit });
+        }
+        let high = core::mem::take(&mut self.high_surrogate);
+        if (0xD800..0xDC00).contains(&unit) {
+            self.high_surrogate = unit;
+        } else if let Some(decoded) = char::decode_utf16([high, unit]).last() {
+            let decoded = decoded.unwrap_or(char::REPLACEMENT_CHARACTER);
+            self.text.push(decoded.encode_utf8(&mut [0; 4]).as_bytes());
+        }
+        self.enter(State::Text)
+    }
+
+    fn word(&mut self, rest: &[u8], at: usize, sink: &mut T) -> usize {
+        let len = rest.iter().position(|byte| !is_word(*byte)).unwrap_or(rest.len());
+        let wanted = self.shape.is_some_and(|shape| shape.handler.is_some());
+        if wanted {
+            self.text.push(rest.get(..len).unwrap_or(rest));
+        }
+        if len < rest.len() {
+            self.state = State::AfterValue;
+            if wanted {
+                self.report(parse_word(&self.text), at, len, sink);
+            }
+        }
+        len
+    }
+
+    /// Jumps from quote to quote, since a prompt has far more escapes than quotes.
+    fn skip_text(&mut self, rest: &[u8]) -> usize {
+        let quote = memchr(b'"', rest);
+        let before = rest.get(..quote.unwrap_or(rest.len())).unwrap_or(rest);
+        let escaped = before.iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
+        self.state = match (quote, escaped) {
+            (None, true) => State::SkipEscape,
+            (None, false) | (Some(_), true) => State::SkipText,
+            (Some(_), false) if self.skipped > 0 => State::SkipContainer,
+            (Some(_), false) => State::AfterValue,
+        };
+        quote.map_or(rest.len(), |quote| quote + 1)
+    }
+
+    fn skip_container(&mut self, rest: &[u8]) -> usize {
+        for (index, byte) in rest.iter().enumerate() {
+            match byte {
+                b'"' => return index + self.enter(State::SkipText),
+                b'{' | b'[' => self.skipped = self.skipped.saturating_add(1),
+                b'}' | b']' => {
+                    self.skipped = self.skipped.saturating_sub(1);
+                    if self.skipped == 0 {
+                        return index + self.enter(State::AfterValue);
+                    }
+                }
+                _ => {}
+            }
+        }
+        rest.len()
+    }
+}
+
+/// The byte that a two-byte escape stands for.
+pub fn unescape(byte: u8) -> Option<u8> {
+    match byte {
+        b'"' | b'\\' | b'/' => Some(byte),
+        b'b' => Some(0x08),
+        b'f' => Some(0x0C),
+        b'n' => Some(b'\n'),
+        b'r' => Some(b'\r'),
+        b't' => Some(b'\t'),
+        _ => None,
+    }
+}
+
+fn is_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.')
+}
+
+fn parse_word(word: &Head<HEAD>) -> Json<'static> {
+    match word.bytes() {
+        b"null" => Json::Null,
+        b"true" => Json::Bool(true),
+        b"false" => Json::Bool(false),
+        _ if word.len() > HEAD => Json::Other,
+        digits => serde_json::from_slice(digits).map_or(Json::Other, Json::Number),
+    }
+}

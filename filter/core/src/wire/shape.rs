@@ -1,0 +1,137 @@
+//! A static description of the parts of a JSON document that matter, and of what to do with each.
+
+use core::ops::Range;
+
+/// What the scanner found at a place that a [`Shape`] names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Json<'a> {
+    Null,
+    Bool(bool),
+    Number(f64),
+    /// A string: its first bytes and its length, both with escapes decoded.
+    Text {
+        head: &'a [u8],
+        len: usize,
+    },
+    /// An array begins. Its elements follow, each as if it stood in the array's place.
+    List,
+    /// An object begins.
+    Open,
+    /// An object ends.
+    Close {
+        empty: bool,
+    },
+    /// A bare word that JSON lacks, such as the `NaN` that Python writes.
+    Other,
+}
+
+/// A finding and where it lies in the input.
+#[derive(Clone, Debug)]
+pub struct Value<'a> {
+    pub json: Json<'a>,
+    pub span: Range<usize>,
+}
+
+impl<'a> Value<'a> {
+    /// The start of a string; empty for anything else.
+    pub fn word(&self) -> &'a [u8] {
+        match self.json {
+            Json::Text { head, .. } => head,
+            _ => &[],
+        }
+    }
+
+    pub fn number(&self) -> Option<f64> {
+        match self.json {
+            Json::Number(number) if number >= 0.0 => Some(number),
+            _ => None,
+        }
+    }
+
+    pub fn count(&self) -> Option<u64> {
+        self.number().map(|number| number as u64)
+    }
+
+    pub fn is_true(&self) -> bool {
+        matches!(self.json, Json::Bool(true))
+    }
+
+    pub fn closes(&self) -> bool {
+        matches!(self.json, Json::Close { .. })
+    }
+}
+
+pub type Handler<T> = fn(&mut T, &Value<'_>);
+
+/// One place in a document. Whatever no shape names is skipped without being parsed.
+pub struct Shape<T: 'static> {
+    keys: &'static [(&'static str, &'static Shape<T>)],
+    more_keys: Option<&'static Shape<T>>,
+    pub handler: Option<Handler<T>>,
+}
+
+/// A place with keys of interest.
+pub const fn object<T>(keys: &'static [(&'static str, &'static Shape<T>)]) -> Shape<T> {
+    Shape { keys, more_keys: None, handler: None }
+}
+
+/// A place whose own value is of interest.
+pub const fn leaf<T>(handler: Handler<T>) -> Shape<T> {
+    Shape { keys: &[], more_keys: None, handler: Some(handler) }
+}
+
+impl<T> Shape<T> {
+    /// Also reports the place's own value.
+    pub const fn on(self, handler: Handler<T>) -> Self {
+        Self { handler: Some(handler), ..self }
+    }
+
+    /// Also has the keys of `other`.
+    pub const fn and(self, other: &'static Self) -> Self {
+        Self { more_keys: Some(other), ..self }
+    }
+
+    pub fn child(&self, key: &[u8]) -> Option<&'static Self> {
+        // Most keys of the right length differ in their first byte, which spares a call to memcmp.
+        let is_key =
+            |name: &[u8]| name.len() == key.len() && name.first() == key.first() && name == key;
+        match self.keys.iter().find(|(name, _)| is_key(name.as_bytes())) {
+            Some((_, shape)) => Some(shape),
+            None => self.more_keys?.child(key),
+        }
+    }
+}
+
+/// The first `N` bytes of a text that arrives in pieces, and its whole length.
+#[derive(Clone, Copy)]
+pub struct Head<const N: usize> {
+    bytes: [u8; N],
+    len: usize,
+}
+
+impl<const N: usize> Default for Head<N> {
+    fn default() -> Self {
+        Self { bytes: [0; N], len: 0 }
+    }
+}
+
+impl<const N: usize> Head<N> {
+    pub fn push(&mut self, piece: &[u8]) {
+        for (slot, byte) in self.bytes.iter_mut().skip(self.len).zip(piece) {
+            *slot = *byte;
+        }
+        self.len = self.len.saturating_add(piece.len());
+    }
+
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.bytes.get(..self.len).unwrap_or(&self.bytes)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
