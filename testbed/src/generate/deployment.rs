@@ -51,7 +51,7 @@ impl Default for Proxy {
 
 impl Deployment {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_value(read_value(path)?).with_context(|| path.display().to_string())
+        Self::from_value(crate::document::read(path)?).with_context(|| crate::document::name(path))
     }
 
     /// Without `routing`, the first of several backends is preferred and the others are its fallbacks.
@@ -130,6 +130,11 @@ impl Deployment {
         warnings
     }
 
+    /// Prints the [warnings](Self::warnings).
+    pub fn warn(&self, setup: Setup) {
+        self.warnings(setup).iter().for_each(|warning| eprintln!("warning: {warning}"));
+    }
+
     /// The proxy for plain Envoy.
     pub fn spec(&self, setup: Setup) -> Result<Spec> {
         Ok(Spec {
@@ -140,18 +145,6 @@ impl Deployment {
             ..Spec::new(setup, self.backends.clone(), self.config_for(setup))
         })
     }
-}
-
-/// Reads JSON or YAML.
-pub fn read_value(path: &Path) -> Result<Value> {
-    let text =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    // Going through YAML's own value type refuses duplicate keys, where one would be lost.
-    let parsed = serde_norway::from_str::<serde_norway::Value>(&text).and_then(|mut value| {
-        value.apply_merge()?;
-        serde_norway::from_value(value)
-    });
-    parsed.with_context(|| format!("{} is neither JSON nor YAML", path.display()))
 }
 
 /// Reads one part of the file. An error names the key's path.

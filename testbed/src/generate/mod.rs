@@ -37,9 +37,7 @@ impl Source {
     /// Reads the file, and warns of what the set-up cannot do.
     pub fn load(&self) -> Result<Deployment> {
         let deployment = Deployment::load(&self.file)?;
-        for warning in deployment.warnings(self.setup) {
-            eprintln!("warning: {warning}");
-        }
+        deployment.warn(self.setup);
         Ok(deployment)
     }
 }

@@ -1,8 +1,145 @@
-//! `tokenclock up`.
+//! `tokenclock up`: Envoy with the filter in front of real servers, and a line per attempt.
 
-#[derive(clap::Args, Debug)]
-pub struct Args {}
+mod lines;
+mod options;
 
-pub async fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`tokenclock up` is not built yet")
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+pub use options::Args;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::envoy::{Envoy, Spec};
+
+const POLL: Duration = Duration::from_millis(100);
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let mut config_saved = args.config.as_deref().and_then(modified);
+    let spec = args.spec()?;
+    check_port(spec.listen, "--listen")?;
+    check_port(spec.admin, "--admin")?;
+    let open_log = |path| File::options().create(true).append(true).open(path);
+    let log = args
+        .log
+        .as_ref()
+        .map(|path| open_log(path).with_context(|| format!("cannot write {}", path.display())));
+    let log = log.transpose()?;
+
+    let mut envoy = Envoy::start(spec.clone()).await?;
+    let mut printer = Printer {
+        access_log: Follower::open(&envoy.access_log_path())?,
+        envoy_log: Follower::open(&envoy.log_path())?,
+        log,
+        json: args.json,
+    };
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    eprint!("{}", lines::greeting(&spec, &envoy));
+
+    let mut stopping = false;
+    while !stopping {
+        tokio::select! {
+            _ = interrupt.recv() => stopping = true,
+            _ = terminate.recv() => stopping = true,
+            () = tokio::time::sleep(POLL) => {}
+        }
+        if stopping {
+            // Attempts that have just ended are still on their way to the log.
+            tokio::time::sleep(POLL).await;
+        }
+        let ended = envoy.exit_status();
+        stopping |= !printer.print_news()?;
+        if let Some(status) = ended {
+            bail!("Envoy stopped ({status})");
+        }
+        let saved = args.config.as_deref().and_then(modified);
+        if saved.is_some() && std::mem::replace(&mut config_saved, saved) != saved {
+            match reload(&args, &spec, &mut envoy).await {
+                Ok(()) => eprintln!("Reloaded the configuration."),
+                Err(error) => eprintln!("Keeping the running configuration: {error:#}"),
+            }
+        }
+    }
+    drop(envoy);
+    eprintln!("Stopped.");
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn reload(args: &Args, running: &Spec, envoy: &mut Envoy) -> Result<()> {
+    let spec = args.spec()?;
+    let envoy_part = |spec: &Spec| {
+        let mut backends = spec.backends.clone();
+        backends.sort_by(|a, b| a.name.cmp(&b.name));
+        (backends, spec.listen, spec.admin, spec.on_failure, spec.buffer_limit)
+    };
+    if envoy_part(&spec) != envoy_part(running) {
+        bail!(
+            "a change to how backends are reached, to `proxy` or to `buffer_limit` needs a restart"
+        );
+    }
+    envoy.reload(spec.config).await
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok().filter(|file| file.is_file() && file.len() > 0)?.modified().ok()
+}
+
+/// Envoy would silently share its port with another Envoy.
+fn check_port(address: SocketAddr, option: &str) -> Result<()> {
+    let bound = TcpListener::bind(address).map(drop);
+    bound.with_context(|| {
+        format!("cannot listen on {address} (choose another address with {option})")
+    })
+}
+
+struct Printer {
+    access_log: Follower,
+    envoy_log: Follower,
+    log: Option<File>,
+    json: bool,
+}
+
+impl Printer {
+    /// Returns whether anyone still reads standard output.
+    fn print_news(&mut self) -> Result<bool> {
+        for notice in self.envoy_log.new_lines()?.lines().filter_map(lines::notice) {
+            eprintln!("{notice}");
+        }
+        let mut text = String::new();
+        for line in self.access_log.new_lines()?.lines() {
+            let Ok(timeline) = serde_json::from_str(line) else { continue };
+            if let Some(log) = &mut self.log {
+                log.write_all(format!("{line}\n").as_bytes()).context("cannot write to --log")?;
+            }
+            text += &if self.json { line.to_owned() } else { lines::attempt(&timeline) };
+            text.push('\n');
+        }
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            written => Ok(written.map(|()| true)?),
+        }
+    }
+}
+
+/// Reads a file as it grows.
+struct Follower {
+    file: File,
+    unfinished: Vec<u8>,
+}
+
+impl Follower {
+    fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { file: File::open(path)?, unfinished: Vec::new() })
+    }
+
+    fn new_lines(&mut self) -> io::Result<String> {
+        self.file.read_to_end(&mut self.unfinished)?;
+        let whole = memchr::memrchr(b'\n', &self.unfinished).map_or(0, |last| last + 1);
+        Ok(String::from_utf8_lossy(self.unfinished.drain(..whole).as_slice()).into_owned())
+    }
 }
