@@ -114,7 +114,7 @@ impl Writer {
     /// The event that opens a chat stream and carries no token. Completions have none.
     pub fn role(&self) -> String {
         if self.chat {
-            self.choice(r#""delta":{"role":"assistant","content":""}"#, "null")
+            self.output(r#""delta":{"role":"assistant","content":""}"#)
         } else {
             String::new()
         }
@@ -131,23 +131,28 @@ impl Writer {
                 r#""delta":{{"tool_calls":[{{"index":0,"function":{{"arguments":{text}}}}}]}}"#
             ),
         };
-        self.choice(&output, "null")
+        self.output(&output)
     }
 
     pub fn tool_call(&self, name: &str) -> String {
         let function = json!({ "name": name, "arguments": "" });
         let call = json!({ "index": 0, "id": "call_0", "type": "function", "function": function });
-        self.choice(&format!(r#""delta":{{"tool_calls":[{call}]}}"#), "null")
+        self.output(&format!(r#""delta":{{"tool_calls":[{call}]}}"#))
     }
 
     pub fn finish(&self, reason: &str) -> String {
+        self.finish_with(reason, &Value::Null)
+    }
+
+    /// The finish reason, beside the members of `figures`.
+    pub fn finish_with(&self, reason: &str, figures: &Value) -> String {
         let output = if self.chat { r#""delta":{}"# } else { r#""text":"""# };
-        self.choice(output, &Value::from(reason).to_string())
+        self.event(&choice(output, &Value::from(reason).to_string()), figures)
     }
 
     /// An event with no choices and the members of `figures`, such as `usage`.
     pub fn figures(&self, figures: &Value) -> String {
-        format!("data: {}\n\n", self.object("", figures))
+        self.event("", figures)
     }
 
     /// The body of an answer that does not stream.
@@ -167,8 +172,15 @@ impl Writer {
         format!(r#"{},"choices":[{choice}]{members}}}"#, self.opening)
     }
 
-    fn choice(&self, output: &str, reason: &str) -> String {
-        let choice = format!(r#"{{"index":0,{output},"logprobs":null,"finish_reason":{reason}}}"#);
-        format!("data: {},\"choices\":[{choice}]}}\n\n", self.opening)
+    fn event(&self, choice: &str, figures: &Value) -> String {
+        format!("data: {}\n\n", self.object(choice, figures))
     }
+
+    fn output(&self, output: &str) -> String {
+        self.event(&choice(output, "null"), &Value::Null)
+    }
+}
+
+fn choice(output: &str, reason: &str) -> String {
+    format!(r#"{{"index":0,{output},"logprobs":null,"finish_reason":{reason}}}"#)
 }

@@ -7,14 +7,13 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use hyper::header::CONTENT_LENGTH;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::openai::{self, Options, TokenKind, Writer};
 use super::record::{End, OpenRequest, Received};
 use super::script::{Event, Script, Step};
-use super::server::{EVENT_STREAM, FLUSH, JSON, Reply, Reset, reply};
+use super::server::{EVENT_STREAM, FLUSH, JSON, Reply, Reset, full, reply};
 
 pub async fn play(script: Script, name: Arc<str>, request: &Received, open: OpenRequest) -> Reply {
     // A body that makes no sense still gets the script, as a stream.
@@ -40,12 +39,7 @@ pub async fn play(script: Script, name: Arc<str>, request: &Received, open: Open
         open,
     };
     let mut response = if whole {
-        let body = player.whole().await?;
-        let length = body.len();
-        let frames = stream::iter([Ok(Frame::data(Bytes::from(body)))]);
-        let mut response = reply(script.status, JSON, StreamBody::new(frames).boxed_unsync());
-        response.headers_mut().insert(CONTENT_LENGTH, length.into());
-        response
+        reply(script.status, JSON, full(player.whole().await?))
     } else {
         let first = player.next().await.transpose()?;
         let rest =

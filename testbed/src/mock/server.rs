@@ -16,7 +16,7 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
@@ -49,14 +49,18 @@ pub fn reply(status: StatusCode, content_type: HeaderValue, body: Body) -> Respo
 }
 
 pub fn json_reply(status: StatusCode, body: &serde_json::Value) -> Response<Body> {
-    let body = Full::new(Bytes::from(body.to_string())).map_err(|never| match never {});
-    reply(status, JSON, body.boxed_unsync())
+    reply(status, JSON, full(body.to_string()))
+}
+
+pub fn full(body: String) -> Body {
+    Full::new(Bytes::from(body)).map_err(|never| match never {}).boxed_unsync()
 }
 
 /// A port that either serves or refuses connections, and stays ours in both states.
 pub struct Server {
     address: SocketAddr,
-    wanted: watch::Sender<bool>,
+    /// Locked until an order has been carried out, so that the next cannot overtake it.
+    wanted: Mutex<watch::Sender<bool>>,
     listening: watch::Receiver<bool>,
 }
 
@@ -72,7 +76,7 @@ impl Server {
                 eprintln!("the mock on {address} lost its port: {error}");
             }
         });
-        Ok(Self { address, wanted, listening })
+        Ok(Self { address, wanted: Mutex::new(wanted), listening })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -81,7 +85,8 @@ impl Server {
 
     /// Opens the port, or closes it together with every connection.
     pub async fn listen(&self, listen: bool) {
-        self.wanted.send_replace(listen);
+        let wanted = self.wanted.lock().await;
+        wanted.send_if_modified(|wanted| std::mem::replace(wanted, listen) != listen);
         // An error means that the port is lost, which the serving task has reported.
         let _ = self.listening.clone().wait_for(|&listening| listening == listen).await;
     }

@@ -1,5 +1,7 @@
 //! The mock backends, as a plain HTTP client sees them.
 
+mod engine;
+mod gpu;
 mod scripted;
 
 use std::time::{Duration, Instant};
