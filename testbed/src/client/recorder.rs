@@ -6,7 +6,7 @@ use reqwest::header::HeaderMap;
 use tokenclock_core::gaps::{Arrivals, GapStats};
 use tokenclock_core::names::{Outcome, header};
 use tokenclock_core::time;
-use tokenclock_core::wire::{StreamKind, StreamReader, Usage};
+use tokenclock_core::wire::{StreamReader, Usage};
 
 use super::{Arrival, Call, Ending, Reply};
 
@@ -117,11 +117,11 @@ impl Recorder {
     fn ending(&self, stopped: Option<Ending>) -> Ending {
         match (&self.reader, stopped) {
             // An SDK raises on the event, whatever follows it.
-            (Some(reader), _) if reader.error().is_some() => Ending::ErrorEvent(self.event_reason()),
-            (_, Some(stopped)) => stopped,
-            (Some(reader), None) if reader.kind() == StreamKind::Events && reader.truncated() => {
-                Ending::SilentCut
+            (Some(reader), _) if reader.error().is_some() => {
+                Ending::ErrorEvent(self.event_reason())
             }
+            (_, Some(stopped)) => stopped,
+            (Some(reader), None) if reader.truncated() => Ending::SilentCut,
             (Some(_), None) => Ending::Complete,
             (None, None) => {
                 Ending::HttpError(self.reply.header(header::REASON).and_then(Outcome::parse))

@@ -1,0 +1,122 @@
+//! A running scenario.
+
+use futures_util::{StreamExt, stream};
+use tokenclock::envoy::{Envoy, Spec};
+use tokenclock_core::status::{HealthStatus, Status};
+
+use super::*;
+
+pub(super) const STATUS_PATH: &str = "/tokenclock/status";
+
+/// Envoy in front of two scripted backends. Dropping it checks that Envoy and the filter survived.
+pub struct Rig {
+    pub envoy: Envoy,
+    pub a: Backend,
+    pub b: Backend,
+    pub client: Client,
+    /// What Envoy runs now.
+    pub spec: Spec,
+    pub(super) _seat: seats::Seat,
+}
+
+impl Rig {
+    /// Sends a call. A hang fails the test.
+    pub async fn call(&self, call: &Call) -> Reply {
+        let reply = tokio::time::timeout(secs(90), self.client.send(self.envoy.url(), call));
+        reply.await.expect("the call hangs")
+    }
+
+    /// Sends a short streaming chat completion.
+    pub async fn chat(&self) -> Reply {
+        self.call(&Call::chat()).await
+    }
+
+    /// Sends `count` calls, `at_once` at a time, and returns the replies in order of ending.
+    pub async fn calls(&self, call: &Call, count: usize, at_once: usize) -> Vec<Reply> {
+        stream::iter(0..count).map(|_| self.call(call)).buffer_unordered(at_once).collect().await
+    }
+
+    /// Starts a call every `gap`, whatever becomes of the earlier ones.
+    pub async fn paced_calls(&self, call: &Call, count: u32, gap: Duration) -> Vec<Reply> {
+        let one = async |index| {
+            sleep(gap * index).await;
+            self.call(call).await
+        };
+        join_all((0..count).map(one)).await
+    }
+
+    /// Sends a call in the background. Aborting the task hangs up.
+    pub fn spawn(&self, call: &Call) -> tokio::task::JoinHandle<Reply> {
+        let (client, url, call) = (self.client.clone(), self.envoy.url().to_owned(), call.clone());
+        tokio::spawn(async move { client.send(url, &call).await })
+    }
+
+    /// Waits for the timelines of at least `count` attempts, and returns all in order of ending.
+    pub async fn timelines(&self, count: usize) -> Vec<Timeline> {
+        self.envoy.wait_for_timelines(count).await.unwrap()
+    }
+
+    /// The timeline of the attempt that ended `index`th, from 0.
+    pub async fn timeline(&self, index: usize) -> Timeline {
+        self.timelines(index + 1).await.swap_remove(index)
+    }
+
+    /// Changes the running configuration, as [`Scenario::config`] does.
+    pub async fn reload(&mut self, change: Value) -> anyhow::Result<()> {
+        let mut config = self.spec.config.clone();
+        scenario::merge(&mut config, change);
+        self.envoy.reload(config.clone()).await?;
+        self.spec.config = config;
+        Ok(())
+    }
+
+    /// Starts a request that is not an LLM call.
+    pub fn request(&self, method: reqwest::Method, path: &str) -> reqwest::RequestBuilder {
+        let client = tokenclock::http::loopback_builder().timeout(secs(30)).build().unwrap();
+        client.request(method, format!("{}{path}", self.envoy.url()))
+    }
+
+    pub async fn status(&self) -> Status {
+        let response = self.request(reqwest::Method::GET, STATUS_PATH).send().await.unwrap();
+        response.json().await.expect("the status path answers JSON")
+    }
+
+    pub async fn wait_for_status(&self, holds: impl Fn(&Status) -> bool) -> Status {
+        let deadline = Instant::now() + secs(20);
+        loop {
+            let status = self.status().await;
+            if holds(&status) {
+                return status;
+            }
+            assert!(Instant::now() < deadline, "the status stays {status:?}");
+            sleep(ms(20)).await;
+        }
+    }
+
+    /// Waits until nothing is queued and every slot is free.
+    pub async fn wait_until_idle(&self) {
+        let idle = |status: &Status| {
+            status.queued == 0 && status.backends.iter().all(|backend| backend.in_flight == 0)
+        };
+        self.wait_for_status(idle).await;
+    }
+
+    /// A backend's health under the default rule.
+    pub async fn health(&self, backend: &str) -> HealthStatus {
+        let status = self.status().await;
+        let backend = status.backends.into_iter().find(|known| known.name == backend).unwrap();
+        backend.health.into_iter().find(|health| health.rule == "default").unwrap()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        assert_eq!(self.envoy.exit_status(), None, "Envoy stopped");
+        let log = self.envoy.log();
+        let trap = |line: &&str| line.contains("Uncaught") || line.contains("panicked");
+        assert_eq!(log.lines().find(trap), None, "the filter trapped");
+    }
+}

@@ -1,0 +1,129 @@
+//! The set-up of one test.
+
+use tokenclock::envoy::{self, Envoy, Spec};
+
+use super::*;
+
+/// The deadlines of every scenario that does not set its own. `total` is 30 s.
+pub const FIRST_TOKEN: Duration = secs(2);
+pub const STALL: Duration = secs(1);
+
+/// The length of a [`healthy`] answer.
+pub const TOKENS: usize = 5;
+
+pub fn healthy() -> Script {
+    Script::healthy(TOKENS, ms(10))
+}
+
+type Adjust = Box<dyn FnOnce(&mut Spec)>;
+
+/// Backend `a` is preferred and `b`, which is healthy, is the fallback, behind two hops.
+pub struct Scenario {
+    a: Script,
+    b: Script,
+    setup: Setup,
+    changes: Vec<Value>,
+    http2: bool,
+    alone: bool,
+    adjustments: Vec<Adjust>,
+}
+
+impl Scenario {
+    /// `a` is what the preferred backend does.
+    pub fn new(a: Script) -> Self {
+        Self {
+            a,
+            b: healthy(),
+            setup: Setup::TwoHops,
+            changes: Vec::new(),
+            http2: false,
+            alone: false,
+            adjustments: Vec::new(),
+        }
+    }
+
+    pub fn b(self, b: Script) -> Self {
+        Self { b, ..self }
+    }
+
+    pub fn without_fallback(self) -> Self {
+        self.config(json!({"routing": {"fallback": null}}))
+    }
+
+    /// Only two hops get `retry.max_attempts`, which is 3.
+    pub fn setup(self, setup: Setup) -> Self {
+        Self { setup, ..self }
+    }
+
+    /// Changes the filter's configuration key by key, at any depth. `null` removes a key.
+    pub fn config(mut self, change: Value) -> Self {
+        self.changes.push(change);
+        self
+    }
+
+    pub fn workers(self, workers: usize) -> Self {
+        self.spec(move |spec| spec.launch.workers = workers)
+    }
+
+    /// HTTP/2 on both sides of Envoy.
+    pub fn http2(self, http2: bool) -> Self {
+        Self { http2, ..self }
+    }
+
+    /// See [`seats::all`].
+    pub fn alone(self) -> Self {
+        Self { alone: true, ..self }
+    }
+
+    /// Has the last word on the proxy.
+    pub fn spec(mut self, adjust: impl FnOnce(&mut Spec) + 'static) -> Self {
+        self.adjustments.push(Box::new(adjust));
+        self
+    }
+
+    pub async fn start(self) -> Rig {
+        self.try_start().await.unwrap()
+    }
+
+    pub async fn try_start(self) -> anyhow::Result<Rig> {
+        let seat = if self.alone { seats::all().await } else { seats::one().await };
+        let (a, b) = (Backend::start("a", self.a).await?, Backend::start("b", self.b).await?);
+        let backends = [&a, &b].map(|mock| {
+            let backend = envoy::Backend::new(mock.name(), mock.url());
+            if self.http2 { backend.with_http2() } else { backend }
+        });
+        let mut config = usual_config(self.setup);
+        self.changes.into_iter().for_each(|change| merge(&mut config, change));
+        let mut spec = Spec::new(self.setup, backends, config);
+        self.adjustments.into_iter().for_each(|adjust| adjust(&mut spec));
+        let envoy = seats::in_turn(Envoy::start(spec.clone())).await?;
+        let client = if self.http2 { Client::loopback_http2() } else { Client::loopback() }?;
+        Ok(Rig { envoy, a, b, client, spec, _seat: seat })
+    }
+}
+
+fn usual_config(setup: Setup) -> Value {
+    let spell = |span| humantime::format_duration(span).to_string();
+    json!({
+        "status_path": rig::STATUS_PATH,
+        "backends": {"a": {}, "b": {}},
+        "routing": {"prefer": ["a"], "fallback": ["b"]},
+        "deadlines": {"first_token": spell(FIRST_TOKEN), "stall": spell(STALL), "total": "30s"},
+        "retry": {"max_attempts": if setup == Setup::TwoHops { 3 } else { 1 }},
+    })
+}
+
+pub(super) fn merge(target: &mut Value, change: Value) {
+    match (target, change) {
+        (Value::Object(target), Value::Object(change)) => {
+            for (key, value) in change {
+                if value.is_null() {
+                    target.shift_remove(&key);
+                } else {
+                    merge(target.entry(key).or_insert(json!({})), value);
+                }
+            }
+        }
+        (target, change) => *target = change,
+    }
+}
