@@ -10,6 +10,10 @@ use super::{Backend, Pooling, Setup, Spec};
 
 /// The smallest stream window that HTTP/2 starts with.
 const MIN_WINDOW: u32 = 65_535;
+/// A circuit breaker that never trips.
+pub const MANY: u32 = 1_000_000;
+/// How long a plain HTTP/1.1 connection to a backend is kept idle.
+pub const IDLE_TIMEOUT: &str = "4s";
 
 pub fn all(spec: &Spec) -> Result<Vec<Value>> {
     let pooling = if spec.setup == Setup::Bare { spec.tuning.pooling } else { Pooling::First };
@@ -44,11 +48,20 @@ fn for_backend(spec: &Spec, backend: &Backend) -> Result<Value> {
         let discovery = if address.tls { "LOGICAL_DNS" } else { "STRICT_DNS" };
         extend(&mut cluster, json!({ "type": discovery, "dns_lookup_family": "V4_PREFERRED" }));
     }
-    let reads = json!({
+    extend(&mut cluster, connection(spec, backend, &address));
+    if address.tls {
+        cluster["transport_socket"] = tls(spec, backend, &address);
+    }
+    extend(&mut cluster, spec.tuning.cluster.clone());
+    Ok(cluster)
+}
+
+/// The keys of a backend's cluster that say how much is read at once, and in which protocol.
+pub fn connection(spec: &Spec, backend: &Backend, address: &Address) -> Value {
+    let mut cluster = json!({
         "# reads": "Small reads keep a burst from overflowing the listener's buffer while the filter holds it.",
         "per_connection_buffer_limit_bytes": spec.backend_buffer_limit,
     });
-    extend(&mut cluster, reads);
     if backend.http2 {
         let windows = http2_windows(spec.backend_buffer_limit);
         extend(
@@ -58,16 +71,12 @@ fn for_backend(spec: &Spec, backend: &Backend) -> Result<Value> {
     } else if !address.tls {
         let options = json!({
             "#": "vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.",
-            "common_http_protocol_options": { "idle_timeout": "4s" },
+            "common_http_protocol_options": { "idle_timeout": IDLE_TIMEOUT },
             "explicit_http_config": { "http_protocol_options": {} },
         });
         extend(&mut cluster, protocol(options));
     }
-    if address.tls {
-        cluster["transport_socket"] = tls(spec, backend, &address);
-    }
-    extend(&mut cluster, spec.tuning.cluster.clone());
-    Ok(cluster)
+    cluster
 }
 
 fn inner(spec: &Spec) -> Value {
@@ -85,7 +94,6 @@ fn inner(spec: &Spec) -> Value {
 }
 
 fn cluster(name: &str, endpoint: Value) -> Value {
-    const MANY: u32 = 1_000_000;
     json!({
         "name": name,
         "load_assignment": { "cluster_name": name, "endpoints": [{ "lb_endpoints": [endpoint] }] },

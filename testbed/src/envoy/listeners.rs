@@ -13,6 +13,10 @@ use super::{Setup, Spec, routes};
 
 /// The filter's own default for `total`.
 const DEFAULT_TOTAL: Duration = Duration::from_secs(3600);
+/// The request headers that only the filter and the front hop may set.
+pub const RESERVED_HEADERS: [&str; 4] =
+    [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
+pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
 
 pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
     let mut filters = spec.tuning.http_filters.clone();
@@ -38,15 +42,18 @@ pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
 }
 
 fn front(spec: &Spec, mut manager: Value) -> Value {
-    let closing = json!({
-        "# close": "Otherwise an HTTP/1.1 client learns of a reset only a second later.",
-        "delayed_close_timeout": "0s",
-    });
-    extend(&mut manager, closing);
+    extend(&mut manager, prompt_close());
     if spec.strip_client_headers && spec.setup != Setup::Bare {
-        extend(&mut manager, strip_client_headers());
+        extend(&mut manager, strip_headers(&RESERVED_HEADERS));
     }
     listener(spec, json!({ "name": FRONT, "address": socket(spec.listen) }), manager)
+}
+
+pub fn prompt_close() -> Value {
+    json!({
+        "# close": "Otherwise an HTTP/1.1 client learns of a reset only a second later.",
+        "delayed_close_timeout": "0s",
+    })
 }
 
 fn listener(spec: &Spec, mut listener: Value, manager: Value) -> Value {
@@ -68,23 +75,31 @@ fn manager(spec: &Spec, mut filters: Vec<Value>, virtual_host: Value) -> Value {
         "filters.http.router.v3.Router",
         json!({}),
     ));
+    let mut manager =
+        json!({ "http_filters": filters, "route_config": { "virtual_hosts": [virtual_host] } });
+    extend(&mut manager, stream_limits(spec));
+    manager
+}
+
+pub fn idle_timeout(spec: &Spec) -> String {
     let totals = spec
         .settings("/deadlines/total")
         .filter_map(|total| humantime::parse_duration(total.as_str()?).ok());
     let longest = totals.fold(DEFAULT_TOTAL, Duration::max);
+    format!("{}s", longest.as_secs().saturating_add(60))
+}
+
+pub fn stream_limits(spec: &Spec) -> Value {
     json!({
-        "http_filters": filters,
-        "route_config": { "virtual_hosts": [virtual_host] },
         "# idle": "Longer than any `total`. Envoy's default of 5 minutes would cut a call before its deadline.",
-        "stream_idle_timeout": format!("{}s", longest.as_secs().saturating_add(60)),
+        "stream_idle_timeout": idle_timeout(spec),
         "# window": "Over HTTP/2 the stream window is the buffer limit.",
         "http2_protocol_options": http2_windows(spec.buffer_limit),
     })
 }
 
-fn strip_client_headers() -> Value {
-    let reserved = [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
-    let mutations = reserved.map(|name| json!({ "remove": name }));
+pub fn strip_headers(names: &[&str]) -> Value {
+    let mutations: Vec<_> = names.iter().map(|name| json!({ "remove": name })).collect();
     json!({
         "# strip": "No client may pick a backend or pose as the front hop, even while the filter is down. \
                     Envoy removes x-envoy-retry-on and its kin by itself.",
@@ -98,7 +113,7 @@ fn strip_client_headers() -> Value {
 
 /// Only a reply that replaces held headers is marked. Any other passes the filter, or else the filter
 /// is down and nothing would end the retries.
-fn mark_held_resets() -> Value {
+pub fn mark_held_resets() -> Value {
     let expression = "response.code_details.startsWith('upstream_reset_after_response_started')";
     let held_reset = extension(
         "envoy.access_loggers.extension_filters.cel",
@@ -120,7 +135,7 @@ fn mark_held_resets() -> Value {
     })
 }
 
-fn access_logs(spec: &Spec) -> Value {
+pub fn access_logs(spec: &Spec) -> Value {
     let line = |format: &str| json!({ "log_format": { "omit_empty_values": true, "text_format_source": { "inline_string": format } } });
     let mut failures = json!({
         "#": "Why Envoy could not reach a backend, on standard error.",
@@ -142,7 +157,7 @@ fn access_logs(spec: &Spec) -> Value {
         "#": "One line of JSON for each attempt, on standard output; `tokenclock report` reads them. \
               Other requests leave an empty line.",
     });
-    let timeline = line("%FILTER_STATE(wasm.tokenclock:PLAIN)%\n");
+    let timeline = line(TIMELINE_FORMAT);
     extend(
         &mut timelines,
         extension(

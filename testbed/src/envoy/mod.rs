@@ -6,17 +6,17 @@
 mod backend;
 pub mod binary;
 pub mod bootstrap;
-mod clusters;
+pub mod clusters;
 pub mod document;
 mod harness;
-mod listeners;
+pub mod listeners;
 pub mod metrics;
 pub mod module;
 mod process;
-mod routes;
+pub mod routes;
 mod spec;
 
-pub use backend::Backend;
+pub use backend::{Address, Backend};
 pub use harness::Envoy;
 pub use process::Launch;
 pub use spec::{OnFailure, Pooling, Setup, Spec, Tuning};

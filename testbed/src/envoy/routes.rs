@@ -8,6 +8,12 @@ use super::bootstrap::INNER;
 use super::document::extend;
 use super::{Backend, Setup, Spec};
 
+/// What the front hop stamps on a call, as Envoy's format strings.
+pub const CALL_HEADERS: [(&str, &str); 2] =
+    [(header::CALL, "%UNIQUE_ID%"), (header::START, "%START_TIME(%s%3f)%")];
+/// The front hop's retry count.
+pub const RETRIES: u32 = 10_000;
+
 /// The virtual host behind the filter.
 pub fn to_backends(spec: &Spec) -> Result<Value> {
     let mut routes = Vec::new();
@@ -71,17 +77,14 @@ pub fn to_inner(spec: &Spec) -> Value {
                 "retry_policy": {
                     "retry_on": "retriable-headers",
                     "retriable_headers": [{ "name": header::RETRY, "present_match": true }],
-                    "num_retries": 10_000,
+                    "num_retries": RETRIES,
                     "retry_back_off": { "base_interval": "0.001s", "max_interval": "0.001s" },
                 },
             },
             "# body": "A larger request is served, but never retried.",
             "request_body_buffer_limit": spec.retry_body_limit,
             "# call": "These tie the attempts of a call together.",
-            "request_headers_to_add": [
-                set_header(header::CALL, "%UNIQUE_ID%"),
-                set_header(header::START, "%START_TIME(%s%3f)%"),
-            ],
+            "request_headers_to_add": CALL_HEADERS.map(|(name, format)| set_header(name, format)),
             "response_headers_to_remove": [header::RETRY],
         }],
     })

@@ -137,7 +137,7 @@ impl Spec {
     }
 
     /// The configuration as the filter gets it.
-    pub(super) fn filter_config(&self) -> Value {
+    pub fn filter_config(&self) -> Value {
         let mut config = self.config.clone();
         let settable = config.is_null() || config.is_object();
         if settable && self.buffer_limit != DEFAULT_BUFFER_LIMIT && config["buffer_limit"].is_null()

@@ -2,6 +2,9 @@
 
 pub mod deployment;
 pub mod envoy;
+mod gateway;
+mod istio;
+mod mesh;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -21,6 +24,10 @@ pub struct Args {
 enum Target {
     /// A bootstrap for plain Envoy
     Envoy(envoy::Args),
+    /// Manifests for a gateway in an Istio mesh
+    Istio(istio::Args),
+    /// Manifests for Envoy Gateway
+    EnvoyGateway(gateway::Args),
 }
 
 /// The arguments that every target takes.
@@ -45,6 +52,8 @@ impl Source {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let text = match args.target {
         Target::Envoy(args) => envoy::run(&args)?,
+        Target::Istio(args) => istio::run(&args)?,
+        Target::EnvoyGateway(args) => gateway::run(&args)?,
     };
     match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
