@@ -20,6 +20,9 @@ export TOKENCLOCK_WASM := $(CURDIR)/dist/tokenclock.wasm
 filter: wasm
 endif
 
+# The end-to-end tests mostly sleep, and bound their own concurrency.
+TEST_THREADS := -- --test-threads 16
+
 LINT_TARGETS := lint-rust lint-shell
 # What .ci/run does after `lint` and `test`.
 CI_TARGETS :=
@@ -54,7 +57,7 @@ demo: filter ## Show what clients get with and without the filter, on real Envoy
 	cargo run --locked -p tokenclock -- demo
 
 test: filter ## Run the unit tests, and the end-to-end tests on real Envoy
-	cargo test --locked --workspace --no-fail-fast
+	cargo test --locked --workspace --no-fail-fast $(TEST_THREADS)
 
 lint: $(LINT_TARGETS) ## Check formatting and run every linter
 

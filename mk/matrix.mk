@@ -10,4 +10,4 @@ test-matrix: ## Run the end-to-end tests on Envoy 1.36 to 1.40
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(ENVOY_VERSIONS:%=test-envoy-%)
 
 test-envoy-%: filter
-	ENVOY= ENVOY_VERSION=$* cargo test --locked --workspace --test e2e
+	ENVOY= ENVOY_VERSION=$* cargo test --locked --workspace --test e2e $(TEST_THREADS)

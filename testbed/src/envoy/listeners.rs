@@ -9,7 +9,7 @@ use tokenclock_core::names::header;
 use super::bootstrap::{FRONT, INNER, extension, socket};
 use super::clusters::http2_windows;
 use super::document::extend;
-use super::{Setup, Spec, routes};
+use super::{OnFailure, Setup, Spec, routes};
 
 /// The filter's own default for `total`.
 const DEFAULT_TOTAL: Duration = Duration::from_secs(3600);
@@ -21,6 +21,8 @@ pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
 pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
     let mut filters = spec.tuning.http_filters.clone();
     filters.extend((spec.setup != Setup::Bare).then_some(filter));
+    let unguarded_marks = spec.setup == Setup::TwoHops && spec.on_failure == OnFailure::Open;
+    filters.push(router(if unguarded_marks { strip_backend_marks() } else { json!({}) }));
     let mut to_backends = manager(spec, filters, routes::to_backends(spec)?);
     to_backends["access_log"] = access_logs(spec);
     if spec.setup != Setup::TwoHops {
@@ -36,7 +38,7 @@ pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
         "internal_listener": {},
     });
     Ok(vec![
-        front(spec, manager(spec, Vec::new(), routes::to_inner(spec))),
+        front(spec, manager(spec, vec![router(json!({}))], routes::to_inner(spec))),
         listener(spec, place, to_backends),
     ])
 }
@@ -69,12 +71,23 @@ fn listener(spec: &Spec, mut listener: Value, manager: Value) -> Value {
     listener
 }
 
-fn manager(spec: &Spec, mut filters: Vec<Value>, virtual_host: Value) -> Value {
-    filters.push(extension(
-        "envoy.filters.http.router",
-        "filters.http.router.v3.Router",
-        json!({}),
-    ));
+fn router(settings: Value) -> Value {
+    extension("envoy.filters.http.router", "filters.http.router.v3.Router", settings)
+}
+
+/// A route's `response_headers_to_remove` would take the filter's own marks too.
+fn strip_backend_marks() -> Value {
+    let mutations = json!({ "mutations": { "response_mutations": [{ "remove": header::RETRY }] } });
+    json!({
+        "#": "No backend may ask for a retry, even while the filter is down.",
+        "upstream_http_filters": [
+            extension("envoy.filters.http.header_mutation", "filters.http.header_mutation.v3.HeaderMutation", mutations),
+            extension("envoy.filters.http.upstream_codec", "filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
+        ],
+    })
+}
+
+fn manager(spec: &Spec, filters: Vec<Value>, virtual_host: Value) -> Value {
     let mut manager =
         json!({ "http_filters": filters, "route_config": { "virtual_hosts": [virtual_host] } });
     extend(&mut manager, stream_limits(spec));
@@ -136,7 +149,10 @@ pub fn mark_held_resets() -> Value {
 }
 
 pub fn access_logs(spec: &Spec) -> Value {
-    let line = |format: &str| json!({ "log_format": { "omit_empty_values": true, "text_format_source": { "inline_string": format } } });
+    let line = |format: &str| {
+        let source = json!({ "inline_string": format });
+        json!({ "log_format": { "omit_empty_values": true, "text_format_source": source } })
+    };
     let mut failures = json!({
         "#": "Why Envoy could not reach a backend, on standard error.",
         "filter": { "response_flag_filter": { "flags": ["UF", "UH", "UO", "UC", "UR", "UPE"] } },

@@ -6,3 +6,5 @@
 mod support;
 
 mod deadlines;
+mod install;
+mod operations;

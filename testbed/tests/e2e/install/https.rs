@@ -1,0 +1,167 @@
+//! A hosted backend: TLS, with a host, a path and a key of its own.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::json;
+use tempfile::NamedTempFile;
+use tokenclock::client::{Call, Client};
+use tokenclock::envoy::{Backend, Envoy, Setup, Spec};
+use tokenclock::mock::{self, Script, ms};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::CryptoProvider;
+
+use crate::support::seats;
+
+/// A mock backend behind TLS, with a certificate for `name` from an authority of its own.
+struct Hosted {
+    mock: mock::Backend,
+    port: u16,
+    authority: NamedTempFile,
+    server_names: Arc<Mutex<Vec<String>>>,
+}
+
+impl Hosted {
+    async fn start(name: &str) -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "test authority");
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let authority = NamedTempFile::new()?;
+        std::fs::write(&authority, issuer.pem())?;
+        let key = KeyPair::generate()?;
+        let certificate = CertificateParams::new([name.to_owned()])?.signed_by(&key, &issuer)?;
+        tokenclock::http::builder().tls_certs_only([]).build()?;
+        let provider = CryptoProvider::get_default().context("building a client installs one")?;
+        let mut config = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.into()], key.into())?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+
+        let mock = mock::Backend::start("hosted", Script::healthy(3, ms(1))).await?;
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let hosted = Self {
+            port: listener.local_addr()?.port(),
+            mock,
+            authority,
+            server_names: Arc::default(),
+        };
+        let (acceptor, plain, names) = (
+            TlsAcceptor::from(Arc::new(config)),
+            hosted.mock.address(),
+            hosted.server_names.clone(),
+        );
+        tokio::spawn(async move {
+            while let Ok((connection, _)) = listener.accept().await {
+                let (handshake, names) = (acceptor.accept(connection), names.clone());
+                tokio::spawn(async move {
+                    let mut secure = handshake.await?;
+                    names
+                        .lock()
+                        .unwrap()
+                        .extend(secure.get_ref().1.server_name().map(str::to_owned));
+                    tokio::io::copy_bidirectional(
+                        &mut secure,
+                        &mut TcpStream::connect(plain).await?,
+                    )
+                    .await
+                });
+            }
+        });
+        Ok(hosted)
+    }
+
+    fn backend(&self) -> Backend {
+        let url = format!("https://localhost:{}/team/v1", self.port);
+        Backend {
+            ca_file: Some(self.authority.path().into()),
+            api_key_env: Some("HOSTED_KEY".into()),
+            ..Backend::new("hosted", url)
+        }
+    }
+}
+
+async fn proxy(backends: Vec<Backend>, config: serde_json::Value) -> Result<Envoy> {
+    let mut spec = Spec::new(Setup::TwoHops, backends, config);
+    spec.launch.env.push(("HOSTED_KEY".into(), "hosted-secret".into()));
+    Envoy::start(spec).await
+}
+
+fn call_with_local_keys() -> Call {
+    Call::chat().header("authorization", "Bearer local-secret").header("x-api-key", "local-secret")
+}
+
+#[tokio::test]
+async fn a_failover_reaches_a_hosted_backend_with_its_own_host_path_and_key() -> Result<()> {
+    let _seat = seats::one().await;
+    let local = mock::Backend::start("local", Script::error(500)).await?;
+    let hosted = Hosted::start("localhost").await?;
+    let config = json!({ "routing": { "prefer": ["local"], "fallback": ["hosted"] }, "retry": { "max_attempts": 2 } });
+    let envoy = proxy(vec![Backend::new("local", local.url()), hosted.backend()], config).await?;
+
+    let reply = Client::loopback()?.send(envoy.url(), &call_with_local_keys()).await;
+
+    assert!(reply.is_complete() && reply.backend() == Some("hosted"), "{reply:?}");
+    assert_eq!(local.requests()[0].header("authorization"), Some("Bearer local-secret"));
+    let received = &hosted.mock.requests()[0];
+    assert_eq!(received.path, "/team/v1/chat/completions");
+    assert_eq!(received.header("host"), Some(&*format!("localhost:{}", hosted.port)));
+    assert_eq!(
+        (received.header("authorization"), received.header("x-api-key")),
+        (Some("Bearer hosted-secret"), None)
+    );
+    assert_eq!(*hosted.server_names.lock().unwrap(), ["localhost"]);
+    envoy.wait_for_timelines(2).await?;
+    for shown in [envoy.log(), envoy.access_log(), envoy.admin("/config_dump").await?] {
+        assert!(!shown.contains("-secret"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_key_can_have_a_header_of_its_own_over_http2() -> Result<()> {
+    let _seat = seats::one().await;
+    let hosted = Hosted::start("localhost").await?;
+    let headers = [("X-Share".to_owned(), "100% %PATH%".to_owned())].into();
+    let backend = Backend {
+        api_key_header: Some("X-Api-Key".into()),
+        headers,
+        ..hosted.backend().with_http2()
+    };
+    let envoy = proxy(vec![backend], json!({})).await?;
+
+    assert!(Client::loopback()?.send(envoy.url(), &call_with_local_keys()).await.is_complete());
+
+    let received = &hosted.mock.requests()[0];
+    assert_eq!(received.version, reqwest::Version::HTTP_2);
+    assert_eq!(
+        (received.header("authorization"), received.header("x-api-key")),
+        (None, Some("hosted-secret"))
+    );
+    assert_eq!(received.header("x-share"), Some("100% %PATH%"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_request_goes_to_a_server_with_the_wrong_name_or_authority() -> Result<()> {
+    let _seat = seats::one().await;
+    let (misnamed, untrusted) =
+        (Hosted::start("other.test").await?, Hosted::start("localhost").await?);
+    let wrong_authority = Backend { ca_file: misnamed.backend().ca_file, ..untrusted.backend() };
+    for (hosted, backend) in [(&misnamed, misnamed.backend()), (&untrusted, wrong_authority)] {
+        let envoy = proxy(vec![backend], json!({})).await?;
+        assert_eq!(Client::loopback()?.send(envoy.url(), &Call::chat()).await.status, Some(503));
+        assert!(
+            envoy
+                .wait_for_log("backend hosted failed")
+                .await?
+                .contains("CERTIFICATE_VERIFY_FAILED")
+        );
+        assert_eq!(hosted.mock.counts().requests, 0);
+    }
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! Running a proxy: changing it under live streams, and what happens when the filter fails.
+
+mod aborts;
+mod failure;
+mod live;
+mod updates;
