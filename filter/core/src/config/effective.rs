@@ -1,0 +1,81 @@
+//! The settings in force, with every default and override spelt out.
+
+use core::time::Duration;
+
+use serde::Serializer;
+use serde_json::{Map, Value, json};
+
+use super::{Backend, BackendId, Config, Rule, show_duration};
+
+pub(super) fn span<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&show_duration(*span))
+}
+
+impl Config {
+    /// The top-level settings, and under `rules` those of each rule, ending with `default`.
+    pub fn effective(&self) -> Value {
+        let backends = self.backends.iter().map(|it| (it.name.clone(), self.backend(it)));
+        let paths = self.paths.iter().map(|(path, it)| json!({ "match": path, "dialect": it }));
+        let buffer_limit = match self.buffer_limit {
+            bytes if bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
+            bytes if bytes % (1 << 10) == 0 => format!("{}KiB", bytes >> 10),
+            bytes => format!("{bytes}B"),
+        };
+        json!({
+            "buffer_limit": buffer_limit,
+            "paths": paths.collect::<Value>(),
+            "region": self.region,
+            "status_path": self.status_path,
+            "log": { "timelines": self.log_timelines, "sample_percent": self.log_sample_percent },
+            "retry": { "mark_status": self.mark_status },
+            "admission": { "tenant_header": self.tenant_header },
+            "backends": backends.collect::<Map<_, _>>(),
+            "rules": self.rules.iter().map(|rule| self.rule(rule)).collect::<Value>(),
+        })
+    }
+
+    fn backend(&self, backend: &Backend) -> Value {
+        json!({
+            "max_concurrent": backend.max_concurrent,
+            "model": backend.model,
+            "cold_after": backend.cold_after.map(show_duration),
+            "refused_means_loading": backend.refused_means_loading,
+            "max_observed_cv": backend.max_observed_cv,
+            "drain": backend.drain,
+            "cluster": backend.cluster.as_ref().unwrap_or(&backend.name),
+            "region": backend.region.as_ref().or(self.region.as_ref()),
+        })
+    }
+
+    fn rule(&self, rule: &Rule) -> Value {
+        let names = |ids: &[BackendId]| -> Value {
+            ids.iter().filter_map(|&id| self.backends.get(id)).map(|it| &*it.name).collect()
+        };
+        let mut routing = json!(rule.routing);
+        if let Some(routing) = routing.as_object_mut() {
+            routing.insert("prefer".into(), names(&rule.routing.prefer));
+            routing.insert("fallback".into(), names(&rule.routing.fallback));
+        }
+        let matches = &rule.matches;
+        let headers = matches.headers.iter().map(|(name, value)| (name.clone(), json!(value)));
+        let conditions = [
+            ("model", json!(matches.model)),
+            ("path", json!(matches.path)),
+            ("host", json!(matches.host)),
+            ("class", json!(matches.class)),
+            ("headers", json!(Some(headers.collect::<Map<_, _>>()).filter(|it| !it.is_empty()))),
+        ];
+        json!({
+            "name": rule.name,
+            "match": conditions.into_iter().filter(|(_, it)| !it.is_null()).collect::<Value>(),
+            "mode": rule.mode,
+            "enforce_percent": rule.enforce_percent,
+            "max_output_tokens": rule.max_output_tokens,
+            "error_events": rule.error_events,
+            "routing": routing,
+            "deadlines": rule.deadlines,
+            "retry": rule.retry,
+            "admission": rule.admission,
+        })
+    }
+}

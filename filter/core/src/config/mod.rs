@@ -1,0 +1,81 @@
+//! The configuration: read as people type it, checked as a whole, and resolved into rules.
+
+mod effective;
+mod error;
+mod pattern;
+mod resolve;
+mod rule;
+mod values;
+mod written;
+
+pub use error::ConfigError;
+pub use pattern::Pattern;
+pub use rule::{Admission, Deadlines, Match, Retry, Routing, Rule};
+pub use values::{is_name, parse_duration, show_duration};
+pub use written::{LoadSignal, LogTimelines};
+
+use core::time::Duration;
+
+use crate::wire::Dialect;
+
+/// A backend's place in [`Config::backends`].
+pub type BackendId = usize;
+
+/// A checked configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub backends: Vec<Backend>,
+    /// In order of precedence. The last is `default`, which matches everything.
+    pub rules: Vec<std::sync::Arc<Rule>>,
+    pub paths: Vec<(Pattern, Dialect)>,
+    pub buffer_limit: usize,
+    pub mark_status: Option<u16>,
+    pub tenant_header: Option<String>,
+    pub region: Option<String>,
+    pub status_path: Option<String>,
+    pub log_timelines: LogTimelines,
+    pub log_sample_percent: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Backend {
+    pub name: String,
+    pub max_concurrent: Option<u32>,
+    pub model: Option<String>,
+    pub cold_after: Option<Duration>,
+    pub refused_means_loading: bool,
+    pub max_observed_cv: Option<f64>,
+    pub drain: bool,
+    pub cluster: Option<String>,
+    pub region: Option<String>,
+}
+
+impl Config {
+    /// Reads JSON. No bytes at all are the default configuration.
+    pub fn parse(json: &[u8]) -> Result<Self, ConfigError> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json).trim_ascii();
+        if json.is_empty() || json == b"null" {
+            return resolve::config(written::Config::default());
+        }
+        let mut reader = serde_json::Deserializer::from_slice(json);
+        let written = serde_path_to_error::deserialize::<_, values::Object<_>>(&mut reader)
+            .map_err(|error| ConfigError::from_json(error.path().to_string(), error.inner()))?;
+        reader.end().map_err(|error| ConfigError::from_json(String::new(), &error))?;
+        resolve::config(written.0)
+    }
+
+    /// Whether a front hop retries for the filter, so that its headers can be trusted.
+    pub fn has_front_hop(&self) -> bool {
+        self.rules.iter().any(|rule| rule.retry.max_attempts > 1)
+    }
+
+    pub fn backend_named(&self, name: &str) -> Option<BackendId> {
+        self.backends.iter().position(|backend| backend.name == name)
+    }
+}
+
+/// The JSON Schema of the configuration.
+#[cfg(feature = "schema")]
+pub fn schema() -> schemars::Schema {
+    schemars::schema_for!(written::Config)
+}

@@ -1,0 +1,161 @@
+//! The settings that apply to one request, and their defaults.
+
+use core::time::Duration;
+
+use serde::Serialize;
+
+use super::effective::span;
+use super::{BackendId, LoadSignal, Pattern};
+use crate::names::{Class, Mode};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub name: String,
+    pub matches: Match,
+    pub mode: Mode,
+    pub enforce_percent: f64,
+    pub max_output_tokens: Option<u32>,
+    pub error_events: bool,
+    pub routing: Routing,
+    pub deadlines: Deadlines,
+    pub retry: Retry,
+    pub admission: Admission,
+}
+
+/// Hosts and header names are in lower case.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Match {
+    pub model: Option<Pattern>,
+    pub path: Option<Pattern>,
+    pub host: Option<Pattern>,
+    pub class: Option<Class>,
+    pub headers: Vec<(String, Pattern)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Routing {
+    pub prefer: Vec<BackendId>,
+    pub fallback: Vec<BackendId>,
+    pub max_observed_cv: f64,
+    pub max_slowdown: f64,
+    pub max_first_token_slowdown: f64,
+    pub signals: Vec<LoadSignal>,
+    #[serde(serialize_with = "span")]
+    pub probe_interval: Duration,
+    pub allow_client_directive: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Deadlines {
+    #[serde(serialize_with = "span")]
+    pub queue: Duration,
+    #[serde(serialize_with = "span")]
+    pub model_load: Duration,
+    #[serde(serialize_with = "span")]
+    pub first_token: Duration,
+    #[serde(serialize_with = "span")]
+    pub first_token_per_1k_input: Duration,
+    #[serde(serialize_with = "span")]
+    pub stall: Duration,
+    #[serde(serialize_with = "span")]
+    pub tool_call_stall: Duration,
+    pub min_tokens_per_second: Option<f64>,
+    #[serde(serialize_with = "span")]
+    pub rate_window: Duration,
+    #[serde(serialize_with = "span")]
+    pub hold: Duration,
+    #[serde(serialize_with = "span")]
+    pub total: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Retry {
+    pub max_attempts: u32,
+    #[serde(serialize_with = "span")]
+    pub backoff: Duration,
+    #[serde(serialize_with = "span")]
+    pub max_wait: Duration,
+    pub budget_ratio: f64,
+    pub same_backend_first: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Admission {
+    pub max_queued: u32,
+    pub max_per_tenant: Option<u32>,
+    pub batch_share: f64,
+}
+
+/// Generous enough that no healthy stream is cut: a reasoning model can be silent for minutes.
+impl Default for Rule {
+    fn default() -> Self {
+        use LoadSignal::{Cv, Failures, FirstToken, MeanGap};
+        let seconds = Duration::from_secs;
+        Self {
+            name: "default".into(),
+            matches: Match::default(),
+            mode: Mode::Enforce,
+            enforce_percent: 100.0,
+            max_output_tokens: None,
+            error_events: true,
+            routing: Routing {
+                prefer: Vec::new(),
+                fallback: Vec::new(),
+                max_observed_cv: 0.5,
+                max_slowdown: 2.0,
+                max_first_token_slowdown: 3.0,
+                signals: vec![Cv, MeanGap, FirstToken, Failures],
+                probe_interval: seconds(5),
+                allow_client_directive: false,
+            },
+            deadlines: Deadlines {
+                queue: seconds(10),
+                model_load: seconds(120),
+                first_token: seconds(300),
+                first_token_per_1k_input: Duration::ZERO,
+                stall: seconds(120),
+                tool_call_stall: seconds(300),
+                min_tokens_per_second: None,
+                rate_window: seconds(5),
+                hold: seconds(30),
+                total: seconds(3600),
+            },
+            retry: Retry {
+                max_attempts: 1,
+                backoff: Duration::from_millis(250),
+                max_wait: seconds(10),
+                budget_ratio: 0.2,
+                same_backend_first: false,
+            },
+            admission: Admission { max_queued: 256, max_per_tenant: None, batch_share: 0.7 },
+        }
+    }
+}
+
+impl Routing {
+    /// The preferred backends, then the fallbacks.
+    pub fn backends(&self) -> impl Iterator<Item = BackendId> + '_ {
+        self.prefer.iter().chain(&self.fallback).copied()
+    }
+
+    pub fn uses(&self, signal: LoadSignal) -> bool {
+        self.signals.contains(&signal)
+    }
+}
+
+impl Deadlines {
+    /// The first-token deadline for a prompt of this size.
+    pub fn first_token_for(&self, input_tokens: u64) -> Duration {
+        let thousands = input_tokens as f64 / 1e3;
+        let allowance = crate::time::to_ms(self.first_token_per_1k_input) * thousands;
+        self.first_token.saturating_add(crate::time::from_ms(allowance))
+    }
+}
+
+impl Admission {
+    /// The part of `whole` that batch requests may take. It is never nothing, or they would starve.
+    pub fn batch_part(&self, whole: u32) -> u32 {
+        // The nudge keeps 0.7 × 10 from being rounded down to 6.
+        ((f64::from(whole) * self.batch_share + 1e-9) as u32).max(1).min(whole)
+    }
+}

@@ -1,0 +1,198 @@
+//! Values as people type them and as proxies rewrite them.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Unexpected, Visitor};
+
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Reads `1500ms`, `1.5s`, `2 s` or `1m30s`. Longer than a year is a year.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    // To humantime, `5M` is five months. Nobody means that here.
+    let has_unit = text.trim_end().ends_with(char::is_alphabetic) && !text.contains('M');
+    humantime::parse_duration(text.trim()).ok().filter(|_| has_unit).map(|span| span.min(LONGEST))
+}
+
+/// Writes a duration so that [`parse_duration`] reads it back.
+pub fn show_duration(span: Duration) -> String {
+    humantime::format_duration(span).to_string().replace(' ', "")
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.trim().split_at_checked(text.trim().find(char::is_alphabetic)?)?;
+    let unit = match unit.to_ascii_lowercase().as_str() {
+        "b" => 1,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "ki" | "kib" => 1 << 10,
+        "mi" | "mib" => 1 << 20,
+        "gi" | "gib" => 1 << 30,
+        _ => return None,
+    };
+    let bytes = number.trim().parse::<f64>().ok()? * f64::from(unit);
+    (bytes >= 0.0).then_some(bytes.min(f64::from(1 << 30)) as usize)
+}
+
+/// Whether `text` can name a backend or a rule: it goes into headers and metric names.
+pub fn is_name(text: &str) -> bool {
+    (1..=128).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.|:/".contains(&byte))
+}
+
+/// Reads a string or a number, and says what was expected of anything else.
+struct Scalar<T> {
+    expected: &'static str,
+    from_text: fn(&str) -> Option<T>,
+    from_number: fn(f64) -> Option<T>,
+}
+
+impl<T> Scalar<T> {
+    fn number<E: de::Error>(self, number: f64) -> Result<T, E> {
+        (self.from_number)(number)
+            .ok_or_else(|| E::custom(format!("found {number}, expected {}", self.expected)))
+    }
+}
+
+impl<T> Visitor<'_> for Scalar<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.expected)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        (self.from_text)(text).ok_or_else(|| E::invalid_type(Unexpected::Str(text), &self))
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.number(number as f64)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.number(number as f64)
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
+        self.number(number)
+    }
+}
+
+macro_rules! scalar {
+    ($name:ident($inner:ty), $expected:literal, $text:expr, $number:expr, $schema:tt) => {
+        #[doc = $expected]
+        #[derive(Clone, Copy, Debug)]
+        pub struct $name(pub $inner);
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                let scalar = Scalar { expected: $expected, from_text: $text, from_number: $number };
+                from.deserialize_any(scalar).map(Self)
+            }
+        }
+
+        #[cfg(feature = "schema")]
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+
+scalar!(
+    Span(Duration), "a duration with a unit, such as \"1500ms\" or \"2s\"",
+    parse_duration, |_| None,
+    { "type": "string", "pattern": r"^\s*(\d+(\.\d+)?\s*[a-zµ]+\s*)+$" }
+);
+scalar!(
+    Size(usize), "a size with a unit, such as \"32KiB\" or \"1MiB\"",
+    parse_size, |_| None,
+    { "type": "string", "pattern": r"^\s*\d+(\.\d+)?\s*[A-Za-z]+\s*$" }
+);
+// A protobuf Struct has only floats.
+scalar!(
+    Count(u32), "a whole number, 0 or more",
+    |_| None, |number| Some(number as u32).filter(|&whole| f64::from(whole) == number),
+    { "type": "integer", "minimum": 0 }
+);
+scalar!(
+    Number(f64), "a number, 0 or more",
+    |_| None, |number| (number >= 0.0).then_some(number),
+    { "type": "number", "minimum": 0 }
+);
+
+/// A struct that must be written as an object: serde alone would fill it from a list too.
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(transparent, inline))]
+pub struct Object<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Keys::<Self>(PhantomData))
+    }
+}
+
+/// An object with keys of the user's choice, none of them twice.
+#[derive(Debug, Default)]
+pub struct Named<T>(pub Vec<(String, T)>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Named<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Keys::<Self>(PhantomData))
+    }
+}
+
+#[cfg(feature = "schema")]
+impl<T: schemars::JsonSchema> schemars::JsonSchema for Named<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        format!("Named{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        std::collections::BTreeMap::<String, T>::json_schema(generator)
+    }
+}
+
+struct Keys<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Keys<Object<T>> {
+    type Value = Object<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+        T::deserialize(de::value::MapAccessDeserializer::new(map)).map(Object)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Keys<Named<T>> {
+    type Value = Named<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object keyed by name")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut entries: Vec<(String, T)> = Vec::new();
+        while let Some((name, value)) = map.next_entry::<String, T>()? {
+            // Sorted, because proxies reorder keys and the result must not depend on it.
+            match entries.binary_search_by(|(known, _)| known.cmp(&name)) {
+                Ok(_) => return Err(de::Error::custom(format!("`{name}` is given twice"))),
+                Err(place) => entries.insert(place, (name, value)),
+            }
+        }
+        Ok(Named(entries))
+    }
+}

@@ -1,0 +1,225 @@
+//! The configuration as it is written: every key optional. The comments become the schema's
+//! descriptions.
+
+use serde::{Deserialize, Serialize};
+
+use super::Pattern;
+use super::values::{Count, Named, Number, Object, Size, Span};
+use crate::names::{Class, Mode};
+use crate::wire::Dialect;
+
+macro_rules! section {
+    ($(#[$doc:meta])* $name:ident { $($(#[$key_doc:meta])* $key:ident: $value:ty,)+ }) => {
+        $(#[$doc])*
+        #[derive(Debug, Default, Deserialize)]
+        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$key_doc])* pub $key: Option<$value>,)+
+        }
+    };
+}
+
+section! {
+    /// The configuration of the tokenclock filter.
+    Config {
+        /// `observe` records what would have happened, and changes nothing.
+        mode: Mode,
+        /// The share of calls that `enforce` applies to, from 0 to 100.
+        enforce_percent: Number,
+        /// Lowers the request's own cap, or adds one.
+        max_output_tokens: Count,
+        /// With `false`, a deadline after the commit point resets the stream.
+        error_events: bool,
+        /// The buffer limit of the filter's listener in Envoy.
+        buffer_limit: Size,
+        /// Your own LLM paths.
+        paths: Vec<Object<Path>>,
+        /// A label for timelines.
+        region: String,
+        /// Where the filter answers GET with each backend's state.
+        status_path: String,
+        log: Object<Log>,
+        /// Settings by backend name.
+        backends: Named<Option<Object<Backend>>>,
+        routing: Object<Routing>,
+        deadlines: Object<Deadlines>,
+        retry: Object<Retry>,
+        admission: Object<Admission>,
+        /// The first rule that matches overrides the top level key by key.
+        rules: Vec<Object<Rule>>,
+    }
+}
+
+section! {
+    /// Settings for the requests that match.
+    Rule {
+        /// Its name in timelines and metrics.
+        name: String,
+        r#match: Object<Match>,
+        mode: Mode,
+        enforce_percent: Number,
+        max_output_tokens: Count,
+        error_events: bool,
+        routing: Object<Routing>,
+        deadlines: Object<Deadlines>,
+        retry: Object<Retry>,
+        admission: Object<Admission>,
+    }
+}
+
+section! {
+    /// All given keys must match.
+    Match {
+        /// The model that the client asked for.
+        model: Pattern,
+        /// The path, without the query.
+        path: Pattern,
+        /// The host, with or without its port.
+        host: Pattern,
+        class: Class,
+        /// Request headers and their values.
+        headers: Named<Pattern>,
+    }
+}
+
+section! {
+    /// One server, or one pool of servers behind an Envoy cluster.
+    Backend {
+        /// Slots on this backend, per proxy.
+        max_concurrent: Count,
+        /// Replaces the request's model.
+        model: String,
+        /// After this long idle, `model_load` is added to `first_token`.
+        cold_after: Span,
+        /// A refused connection means that the model is loading.
+        refused_means_loading: bool,
+        /// This backend's own CV limit.
+        max_observed_cv: Number,
+        /// Sends it no new requests.
+        drain: bool,
+        /// The Envoy cluster that is reported as this backend when the filter does not route.
+        cluster: String,
+        /// A label for timelines.
+        region: String,
+    }
+}
+
+section! {
+    /// Where requests go, and when a backend counts as loaded.
+    Routing {
+        /// Backends that serve while healthy.
+        prefer: Vec<String>,
+        /// Backends that serve when no preferred one can.
+        fallback: Vec<String>,
+        /// A backend is loaded above this CV of token gaps.
+        max_observed_cv: Number,
+        /// A backend is loaded when its mean gap reaches this multiple of its baseline.
+        max_slowdown: Number,
+        /// A backend is loaded when its first token reaches this multiple of its baseline.
+        max_first_token_slowdown: Number,
+        /// The load signals in use.
+        signals: Vec<LoadSignal>,
+        /// A loaded backend gets one request this often.
+        probe_interval: Span,
+        /// Honour the request header `x-tokenclock-routing`.
+        allow_client_directive: bool,
+    }
+}
+
+section! {
+    /// The limit on each wait.
+    Deadlines {
+        /// From arrival to a slot on a backend.
+        queue: Span,
+        /// While a backend says that it is loading.
+        model_load: Span,
+        /// From dispatch to the first token.
+        first_token: Span,
+        /// Added to `first_token` for each 1,000 input tokens.
+        first_token_per_1k_input: Span,
+        /// From one output to the next.
+        stall: Span,
+        /// In place of `stall` while a tool call is open.
+        tool_call_stall: Span,
+        /// The floor over `rate_window`; 0 is none.
+        min_tokens_per_second: Number,
+        rate_window: Span,
+        /// The longest that response headers are held for the first token.
+        hold: Span,
+        /// From first arrival to the end, across all attempts.
+        total: Span,
+    }
+}
+
+section! {
+    /// When a failed attempt is followed by another.
+    Retry {
+        /// A value above 1 declares that a front hop exists.
+        max_attempts: Count,
+        /// The wait before a retry on the same backend. It doubles each time.
+        backoff: Span,
+        /// The longest Retry-After that is waited out.
+        max_wait: Span,
+        /// Retries allowed per recent request.
+        budget_ratio: Number,
+        /// Retry a brief fault on the same backend before trying another.
+        same_backend_first: bool,
+        /// Also mark a retry with this status. Top level only.
+        mark_status: Count,
+    }
+}
+
+section! {
+    /// Who may wait for a slot, and how many slots each may take.
+    Admission {
+        /// Requests that may wait, per proxy.
+        max_queued: Count,
+        /// The request header that names the tenant. Top level only.
+        tenant_header: String,
+        /// Slots per tenant, over all backends.
+        max_per_tenant: Count,
+        /// The share of a backend's slots, and of the queue, that batch requests may take.
+        batch_share: Number,
+    }
+}
+
+section! {
+    /// Timelines in Envoy's own log.
+    Log {
+        timelines: LogTimelines,
+        /// The share of those timelines that is written, from 0 to 100.
+        sample_percent: Number,
+    }
+}
+
+/// A path that is an LLM call.
+#[derive(Debug, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Path {
+    pub r#match: Pattern,
+    pub dialect: Dialect,
+}
+
+/// Which timelines go to Envoy's own log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum LogTimelines {
+    #[default]
+    Off,
+    Failures,
+    All,
+}
+
+/// A way in which a backend shows that it is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum LoadSignal {
+    Cv,
+    MeanGap,
+    FirstToken,
+    Failures,
+}
