@@ -69,6 +69,28 @@ impl Config {
         self.rules.iter().any(|rule| rule.retry.max_attempts > 1)
     }
 
+    /// The settings that need held headers, which the drop-in set-up cannot honour in full.
+    pub fn needs_held_headers(&self) -> Vec<String> {
+        let Some((default, rules)) = self.rules.split_last() else { return Vec::new() };
+        let by_model = rules.iter().enumerate().filter(|(_, rule)| rule.matches.model.is_some());
+        let mut keys = Vec::new();
+        for (index, rule) in by_model {
+            let differing = [
+                (
+                    "mode",
+                    (rule.mode, rule.enforce_percent) != (default.mode, default.enforce_percent),
+                ),
+                ("routing", rule.routing != default.routing),
+                ("admission", rule.admission != default.admission),
+                ("deadlines.queue", rule.deadlines.queue != default.deadlines.queue),
+            ];
+            let differing = differing.into_iter().filter(|(_, differs)| *differs);
+            keys.extend(differing.map(|(key, _)| format!("rules[{index}].{key}")));
+        }
+        keys.extend(self.has_front_hop().then(|| "retry.max_attempts".into()));
+        keys
+    }
+
     pub fn backend_named(&self, name: &str) -> Option<BackendId> {
         self.backends.iter().position(|backend| backend.name == name)
     }

@@ -23,6 +23,9 @@ macro_rules! section {
 section! {
     /// The configuration of the tokenclock filter.
     Config {
+        /// For editors; the filter ignores it.
+        #[serde(rename = "$schema")]
+        _schema: String,
         /// `observe` records what would have happened, and changes nothing.
         mode: Mode,
         /// The share of calls that `enforce` applies to, from 0 to 100.

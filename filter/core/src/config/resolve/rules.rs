@@ -87,7 +87,10 @@ impl Resolver<'_> {
         at.require("prefer", !routes || serves, "every backend here and in `fallback` is drained")?;
 
         const MULTIPLE: Range = Range(1.0 + f64::EPSILON..=f64::MAX, "more than 1");
-        set(&mut to.max_observed_cv, at.number("max_observed_cv", given.max_observed_cv, POSITIVE)?);
+        set(
+            &mut to.max_observed_cv,
+            at.number("max_observed_cv", given.max_observed_cv, POSITIVE)?,
+        );
         set(&mut to.max_slowdown, at.number("max_slowdown", given.max_slowdown, MULTIPLE)?);
         set(
             &mut to.max_first_token_slowdown,
