@@ -107,7 +107,13 @@ fn contains(text: &[u8], phrase: &str) -> bool {
 pub static ERROR_FIELDS: Shape<Event> = object(&[
     ("message", &leaf(message)),
     ("code", &leaf(code)),
-    ("type", &leaf(code)),
+    (
+        "type",
+        &leaf(|event, value| {
+            event.foreign_type(value);
+            code(event, value);
+        }),
+    ),
     ("status", &leaf(code)),
     ("status_code", &leaf(code)),
     ("error_type", &leaf(code)),

@@ -43,7 +43,6 @@ static EVENT: Shape<Event> = object(&[
     ("timings", &TIMINGS),
     ("metrics", &METRICS),
     ("error", &ERROR),
-    ("type", &leaf(Event::foreign_type)),
 ])
 .and(&ERROR_FIELDS)
 .on(conclude);

@@ -2,7 +2,7 @@
 
 use super::Spec;
 use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, Failure};
+use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
 use crate::wire::event::{Event, Quiet, count};
 use crate::wire::request::{Found, REQUEST};
 use crate::wire::shape::{Json, Shape, Value, leaf, object};
@@ -41,7 +41,8 @@ static EVENT: Shape<Event> = object(&[
     ("usageMetadata", &USAGE),
     ("promptFeedback", &object(&[("blockReason", &leaf(blocked))]).on(Event::marks_dialect)),
     ("error", &ERROR),
-]);
+])
+.and(&ERROR_FIELDS);
 
 static CANDIDATE: Shape<Event> = object(&[
     ("content", &object(&[("parts", &PART)])),

@@ -2,7 +2,7 @@
 
 use super::{Spec, chat};
 use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, Failure};
+use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
 use crate::wire::event::{Event, Quiet, count};
 use crate::wire::request::{Found, REQUEST};
 use crate::wire::shape::{Shape, Value, leaf, object};
@@ -37,7 +37,8 @@ static EVENT: Shape<Event> = object(&[
         &leaf(|event, value| event.prefill_ms = value.number().map(|nanos| nanos / 1e6)),
     ),
     ("error", &ERROR),
-]);
+])
+.and(&ERROR_FIELDS);
 
 static MESSAGE: Shape<Event> = object(&[
     ("content", &leaf(Event::text)),

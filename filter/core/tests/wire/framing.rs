@@ -1,0 +1,161 @@
+//! Where events begin and end, and which bodies have none.
+
+use tokenclock_core::wire::{Dialect, ErrorKind, StreamKind, StreamReader};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::invariants::{STALL, Summary, check_stream, summarise};
+use crate::samples::{CHAT, JSON, NDJSON, SAMPLES, SSE, Sample};
+use crate::{seen, sse_reader};
+
+const TOKEN: &str = r#"data: {"choices":[{"delta":{"content":"a"}}]}"#;
+
+fn read(dialect: Dialect, content_type: &str, body: &str) -> Summary {
+    check_stream(dialect, content_type, body.as_bytes(), 7);
+    summarise(dialect, content_type, [body.as_bytes()]).unwrap()
+}
+
+#[test]
+fn every_cut_of_every_sample_reads_the_same() {
+    for Sample { dialect, content_type, body, .. } in SAMPLES {
+        let whole = Some(read(dialect, content_type, body));
+        for cut in 0..body.len() {
+            let pieces = <[_; 2]>::from(body.as_bytes().split_at(cut));
+            assert_eq!(summarise(dialect, content_type, pieces), whole, "{dialect} cut at {cut}");
+        }
+    }
+}
+
+#[test]
+fn other_spellings_of_an_event_stream_read_like_the_plain_one() {
+    let plain = CHAT.body;
+    let spellings = [
+        plain.replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
+        plain.replace("\n\n", "\r\n\r"),
+        plain.replace("data: ", "data:"),
+        plain.replace(",\"choices\"", ",\ndata: \"choices\""),
+        plain.replace(",\"choices\"", "\n: a\0comment\r\ndata\ndata:,\"choices\""),
+        plain.replace("data: ", "id: 1\nretry: 5\nevent:\ndata: "),
+        format!("\u{feff}{}", plain.strip_prefix(CHAT.opening()).unwrap()),
+        plain.trim_end().to_owned(),
+    ];
+    for body in spellings {
+        let [other, plain] = [&body, plain].map(|body| seen(&read(Dialect::Chat, SSE, body)));
+        assert_eq!(other, plain, "{body:?}");
+    }
+}
+
+#[test]
+fn only_the_first_byte_order_mark_is_one() {
+    let tokens = |body: String| read(Dialect::Chat, SSE, &body).tokens;
+    assert_eq!(tokens(format!("\u{feff}{TOKEN}\n\n\u{feff}{TOKEN}\n\n")), 1);
+    assert_eq!(tokens(format!("\u{feff}\u{feff}{TOKEN}\n\n{TOKEN}\n\n")), 1);
+}
+
+#[test]
+fn an_open_event_is_unfinished_and_a_comment_is_not() {
+    let mut reader = sse_reader(Dialect::Chat);
+    let steps = [
+        (": keep", 6),
+        ("-alive\n", 0),
+        ("event: x\n", 9),
+        (": inside\n", 18),
+        (TOKEN, 18 + TOKEN.len()),
+        ("\r\n\r", 0),
+        ("\nda", 2),
+    ];
+    for (bytes, unfinished) in steps {
+        reader.read(bytes.as_bytes());
+        assert_eq!(reader.unfinished(), unfinished, "after {bytes:?}");
+    }
+}
+
+#[test]
+fn an_event_that_is_not_json_is_passed_over() {
+    for odd in ["oops", "{\"choices\":[{\"delta\":{\"content\":\"x\"}", "{}}", "\"\\", "[1]", ""] {
+        for body in [
+            format!("data: {odd}\n\n{}", CHAT.body),
+            CHAT.body.replacen("\n\n", &format!("\n\ndata: {odd}\n\n"), 6),
+        ] {
+            let summary = read(Dialect::Chat, SSE, &body);
+            assert_eq!((summary.tokens, summary.ended, summary.error), (3, true, None), "{odd}");
+        }
+    }
+}
+
+#[test]
+fn gemini_errors_count_without_a_data_field() {
+    let error = "{\n  \"error\": {\n    \"code\": 429,\n    \"message\": \"slow down\"\n  }\n}";
+    for (content_type, body) in [
+        (SSE, format!("{error}\n")),
+        (SSE, error.into()),
+        (JSON, error.into()),
+        (JSON, format!("[{error}]")),
+    ] {
+        assert_eq!(read(Dialect::Gemini, content_type, &body).error, Some(ErrorKind::Throttled));
+    }
+}
+
+#[test]
+fn headers_decide_how_a_body_is_read() {
+    use StreamKind::{Bytes, Events, Whole};
+    let bedrock = "application/vnd.amazon.eventstream";
+    let cases = [
+        (Dialect::Chat, true, Some("Text/Event-Stream ;charset=UTF-8"), None, Events),
+        (Dialect::Chat, true, Some(SSE), Some("identity"), Events),
+        (Dialect::Chat, false, Some(SSE), None, Events),
+        (Dialect::Chat, true, Some(SSE), Some("gzip"), Bytes),
+        (Dialect::Chat, true, Some("text/plain"), None, Bytes),
+        (Dialect::Chat, true, None, None, Bytes),
+        (Dialect::Chat, true, Some(JSON), None, Whole),
+        (Dialect::Chat, false, Some(JSON), Some("br"), Whole),
+        (Dialect::Gemini, true, Some("application/json; charset=UTF-8"), None, Events),
+        (Dialect::Gemini, true, Some(JSON), Some("gzip"), Bytes),
+        (Dialect::Gemini, false, Some(JSON), None, Whole),
+        (Dialect::Ollama, true, Some(NDJSON), None, Events),
+        (Dialect::Opaque, true, Some(SSE), None, Bytes),
+        (Dialect::Opaque, false, Some(bedrock), None, Bytes),
+    ];
+    for (dialect, stream, content_type, encoding, kind) in cases {
+        let reader = StreamReader::new(dialect, stream, content_type, encoding);
+        assert_eq!(reader.kind(), kind, "{dialect} {stream} {content_type:?} {encoding:?}");
+        assert_eq!(reader.error_event(&STALL).is_some(), kind == Events);
+    }
+}
+
+#[test]
+fn a_stream_in_another_dialect_is_timed_by_bytes_and_never_truncated() {
+    for events in 1..6 {
+        let mut reader = sse_reader(Dialect::Completions);
+        let tokens: u32 =
+            (0..events).map(|_| reader.read(b"data: {\"content\":\"a\"}\n\n").tokens).sum();
+        assert_eq!(reader.error_event(&STALL), None);
+        reader.finish();
+        assert!(!reader.truncated());
+        assert_eq!((reader.kind() == StreamKind::Bytes, tokens > 0), (events >= 3, events >= 3));
+    }
+}
+
+#[test]
+fn keep_alives_are_neither_progress_nor_another_dialect() {
+    let keep_alives = [
+        ": hi\n\n",
+        "data: {\"type\":\"keepalive\"}\n\n",
+        "event: ping\ndata: 17\n\n",
+        "data: ping\n\n",
+        "data: {}\n\n",
+        "data:\n\n",
+        "\n",
+    ];
+    for dialect in Dialect::ALL.iter().filter(|dialect| **dialect != Dialect::Opaque) {
+        for keep_alive in keep_alives {
+            let mut reader = sse_reader(*dialect);
+            assert!(
+                !reader.read(keep_alive.repeat(5).as_bytes()).progress,
+                "{dialect} {keep_alive}"
+            );
+            assert!(reader.error_event(&STALL).is_some(), "{dialect} {keep_alive}");
+        }
+    }
+}
