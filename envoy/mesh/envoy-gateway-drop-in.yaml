@@ -1,0 +1,300 @@
+# tokenclock in the drop-in set-up, for Envoy Gateway 1.7 or later.
+# Written by `tokenclock generate envoy-gateway --setup drop-in`.
+---
+# The filter. To put it on a Gateway that you already have, change `targetRefs` here and in the
+# ClientTrafficPolicy.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: EnvoyExtensionPolicy
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  targetRefs:
+  - group: gateway.networking.k8s.io
+    kind: Gateway
+    name: tokenclock
+  wasm:
+  - name: tokenclock
+    code:
+      type: Image
+      image:
+        url: "registry.example.com/tokenclock:0.1.0"
+    # Envoy Gateway cannot restart a crashed filter. It serves without it, or answers 503.
+    failOpen: false
+    config:
+      backends:
+        local:
+          max_concurrent: 32
+          refused_means_loading: true
+          cluster: httproute/llm/tokenclock/rule/1
+        hosted: {}
+      routing:
+        prefer: [local]
+        fallback: [hosted]
+      deadlines:
+        queue: 2s
+        first_token: 5s
+        first_token_per_1k_input: 250ms
+        stall: 3s
+        total: 5m
+      status_path: /tokenclock/status
+---
+# Required. Envoy Gateway's buffers default to 32 KiB, and the filter's `buffer_limit` must never be
+# above them.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: ClientTrafficPolicy
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  targetRefs:
+  - group: gateway.networking.k8s.io
+    kind: Gateway
+    name: tokenclock
+  connection:
+    bufferLimit: "1024Ki"
+  # Over HTTP/2 the stream window is the buffer limit.
+  http2:
+    initialStreamWindowSize: "1024Ki"
+    initialConnectionWindowSize: "1Gi"
+  # The default of 5 minutes would cut a call before its deadline.
+  timeout:
+    http:
+      streamIdleTimeout: 3660s
+  # No client may pick a backend, even while the filter is down.
+  headers:
+    earlyRequestHeaders:
+      remove: [x-tokenclock-backend, x-tokenclock-call, x-tokenclock-start, x-envoy-attempt-count]
+---
+# Envoy's defaults stop at 1,024 streams. The filter has the limits.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  targetRefs:
+  - group: gateway.networking.k8s.io
+    kind: Gateway
+    name: tokenclock
+  circuitBreaker:
+    maxConnections: 1000000
+    maxPendingRequests: 1000000
+    maxParallelRequests: 1000000
+  # vLLM and llama.cpp close a connection after 5 idle seconds.
+  timeout:
+    http:
+      connectionIdleTimeout: 4s
+---
+# The filter names its choice in a header. The last rule also serves what it does not route.
+# Timeouts are off: the filter has the deadlines.
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  parentRefs:
+  - name: tokenclock
+  rules:
+  - matches:
+    - path:
+        type: PathPrefix
+        value: /
+      headers:
+      - name: x-tokenclock-backend
+        value: hosted
+    backendRefs:
+    - group: gateway.envoyproxy.io
+      kind: Backend
+      name: tokenclock-hosted
+    timeouts:
+      request: 0s
+    filters:
+    - type: URLRewrite
+      urlRewrite:
+        hostname: llm.example.com
+        path:
+          type: ReplacePrefixMatch
+          replacePrefixMatch: /openai/
+    # Do not use credentialInjection here. It is bound to the rule that matched before the filter
+    # chose, and would send that backend's key to this one.
+    - type: RequestHeaderModifier
+      requestHeaderModifier:
+        set:
+        - name: authorization
+          value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
+        remove: [api-key, x-api-key, x-goog-api-key, cookie]
+  - matches:
+    - path:
+        type: PathPrefix
+        value: /
+    backendRefs:
+    - name: vllm
+      namespace: models
+      port: 8000
+    timeouts:
+      request: 0s
+    filters:
+    - type: URLRewrite
+      urlRewrite:
+        hostname: vllm.models.svc
+---
+# Where backend hosted is. It needs extensionApis.enableBackend in Envoy Gateway's own
+# configuration.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: Backend
+metadata:
+  name: tokenclock-hosted
+  namespace: llm
+spec:
+  endpoints:
+  - fqdn:
+      hostname: llm.example.com
+      port: 443
+---
+# How the certificate of backend hosted is verified.
+apiVersion: gateway.networking.k8s.io/v1
+kind: BackendTLSPolicy
+metadata:
+  name: tokenclock-hosted
+  namespace: llm
+spec:
+  targetRefs:
+  - group: gateway.envoyproxy.io
+    kind: Backend
+    name: tokenclock-hosted
+  validation:
+    hostname: llm.example.com
+    wellKnownCACertificates: System
+---
+# Lets the routes reach Services in another namespace.
+apiVersion: gateway.networking.k8s.io/v1beta1
+kind: ReferenceGrant
+metadata:
+  name: tokenclock-llm
+  namespace: models
+spec:
+  from:
+  - group: gateway.networking.k8s.io
+    kind: HTTPRoute
+    namespace: llm
+  to:
+  - group: ""
+    kind: Service
+    name: vllm
+---
+# Whoever reaches this can spend the backends' keys: add a SecurityPolicy.
+apiVersion: gateway.networking.k8s.io/v1
+kind: Gateway
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  gatewayClassName: eg
+  infrastructure:
+    parametersRef:
+      group: gateway.envoyproxy.io
+      kind: EnvoyProxy
+      name: tokenclock
+  listeners:
+  - name: http
+    protocol: HTTP
+    port: 80
+---
+# The Gateway's pods.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: EnvoyProxy
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  provider:
+    type: Kubernetes
+    kubernetes:
+      # What clients call, in the namespace of the proxy's pods.
+      envoyService:
+        type: ClusterIP
+        name: tokenclock
+      envoyDeployment:
+        # Each replica has its own slots and its own view of each backend's health.
+        replicas: 1
+        container:
+          # The Secret goes into the namespace of the proxy's pods, usually envoy-gateway-system.
+          env:
+          - name: HOSTED_API_KEY
+            valueFrom:
+              secretKeyRef:
+                name: tokenclock-keys
+                key: HOSTED_API_KEY
+  # Otherwise requests take slots before they are authorized, and a compressor hides events.
+  filterOrder:
+  - name: envoy.filters.http.rbac
+    before: envoy.filters.http.wasm
+  - name: envoy.filters.http.local_ratelimit
+    before: envoy.filters.http.wasm
+  - name: envoy.filters.http.ratelimit
+    before: envoy.filters.http.wasm
+  - name: envoy.filters.http.compressor
+    before: envoy.filters.http.wasm
+  # The filter logs each change of a backend's state at this level.
+  logging:
+    level:
+      default: warn
+      wasm: info
+  telemetry:
+    accessLog:
+      settings:
+      # One line of JSON for each attempt; `tokenclock report` reads them.
+      - format:
+          type: Text
+          text: "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n"
+        sinks:
+        - type: File
+          file:
+            path: /dev/stdout
+  bootstrap:
+    type: Merge
+    value: |
+      stats_config:
+        # A wasm filter can put labels only into a metric's name. These take them out again.
+        stats_tags:
+        - tag_name: backend
+          regex: "(backend=\\.=(.*?);\\.;)"
+        - tag_name: rule
+          regex: "(rule=\\.=(.*?);\\.;)"
+        - tag_name: input_band
+          regex: "(input_band=\\.=(.*?);\\.;)"
+        - tag_name: token_type
+          regex: "(token_type=\\.=(.*?);\\.;)"
+        - tag_name: reason
+          regex: "(reason=\\.=(.*?);\\.;)"
+        - tag_name: mode
+          regex: "(mode=\\.=(.*?);\\.;)"
+        - tag_name: verdict
+          regex: "(verdict=\\.=(.*?);\\.;)"
+        - tag_name: signal
+          regex: "(signal=\\.=(.*?);\\.;)"
+        # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
+        histogram_bucket_settings:
+        - match:
+            prefix: wasmcustom.tokenclock_queue_wait_ms
+          buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+        - match:
+            prefix: wasmcustom.gen_ai_server_time_to_first_token_ms
+          buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+        - match:
+            prefix: wasmcustom.tokenclock_longest_gap_ms
+          buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+        - match:
+            prefix: wasmcustom.gen_ai_server_time_per_output_token_ms
+          buckets: [5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000, 2500]
+        - match:
+            prefix: wasmcustom.tokenclock_gap_cv_percent
+          buckets: [5, 10, 20, 30, 40, 50, 60, 80, 100, 150, 200, 300, 500]
+        - match:
+            prefix: wasmcustom.gen_ai_server_request_duration_ms
+          buckets: [100, 250, 500, 1000, 2500, 5000, 10000, 20000, 40000, 80000, 160000, 320000, 900000, 3600000]
+        - match:
+            prefix: wasmcustom.gen_ai_client_token_usage
+          buckets: [4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 1048576]

@@ -1,0 +1,441 @@
+# tokenclock in the two-hops set-up, for Istio 1.28 or later.
+# Written by `tokenclock generate istio --setup two-hops`.
+---
+# The filter. Only an EnvoyFilter can set allow_on_headers_stop_iteration.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  workloadSelector:
+    labels:
+      tokenclock-gateway: tokenclock
+      tokenclock-namespace: llm
+  configPatches:
+  - applyTo: EXTENSION_CONFIG
+    patch:
+      operation: ADD
+      value:
+        name: tokenclock
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+          config:
+            # Health and slots are kept under these two names. Keep them across reloads.
+            name: tokenclock
+            vm_config:
+              vm_id: tokenclock
+              runtime: envoy.wasm.runtime.v8
+              code:
+                # Istio's agent downloads this, and hands Envoy a file. It ignores `cluster`.
+                remote:
+                  http_uri:
+                    uri: "oci://registry.example.com/tokenclock:0.1.0"
+                    cluster: "_"
+                    timeout: 30s
+            failure_policy: FAIL_RELOAD
+            # Lets the filter route by the request's body, and hold the response until its first
+            # token.
+            allow_on_headers_stop_iteration: true
+            configuration:
+              "@type": type.googleapis.com/google.protobuf.StringValue
+              value: |
+                {
+                  "backends": {
+                    "local": {
+                      "max_concurrent": 32,
+                      "refused_means_loading": true,
+                      "cluster": "outbound|8000||vllm.models.svc.cluster.local"
+                    },
+                    "hosted": {}
+                  },
+                  "routing": {
+                    "prefer": [
+                      "local"
+                    ],
+                    "fallback": [
+                      "hosted"
+                    ]
+                  },
+                  "deadlines": {
+                    "queue": "2s",
+                    "first_token": "5s",
+                    "first_token_per_1k_input": "250ms",
+                    "stall": "3s",
+                    "total": "5m"
+                  },
+                  "status_path": "/tokenclock/status",
+                  "retry": {
+                    "max_attempts": 3,
+                    "mark_status": 510
+                  }
+                }
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter:
+              name: envoy.filters.http.router
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        name: tokenclock
+        config_discovery:
+          config_source:
+            ads: {}
+            initial_fetch_timeout: 0s
+          type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]
+---
+# Buffer limits, reserved headers and the access log on the gateway.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: tokenclock-settings
+  namespace: llm
+spec:
+  workloadSelector:
+    labels:
+      tokenclock-gateway: tokenclock
+      tokenclock-namespace: llm
+  configPatches:
+  - applyTo: LISTENER
+    match:
+      context: GATEWAY
+    patch:
+      operation: MERGE
+      value:
+        per_connection_buffer_limit_bytes: 1048576
+  - applyTo: NETWORK_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+    patch:
+      operation: MERGE
+      value:
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
+          # deadline.
+          stream_idle_timeout: 3660s
+          # Over HTTP/2 the stream window is the buffer limit.
+          http2_protocol_options:
+            initial_stream_window_size: 1048576
+            initial_connection_window_size: 2147483647
+          # Otherwise an HTTP/1.1 client learns of a reset only a second later.
+          delayed_close_timeout: 0s
+          # No client may pick a backend or pose as the front hop, even while the filter is down.
+          # Envoy removes x-envoy-retry-on and its kin by itself.
+          early_header_mutation_extensions:
+          - name: envoy.http.early_header_mutation.header_mutation
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+              mutations:
+              - remove: x-tokenclock-backend
+          # When a backend resets while its headers are held, Envoy's own reply bypasses the filter.
+          # Mark it, so that the next pass can decide.
+          local_reply_config:
+            mappers:
+            - filter:
+                and_filter:
+                  filters:
+                  - header_filter:
+                      header:
+                        name: x-envoy-attempt-count
+                        range_match:
+                          start: 1
+                          end: 17
+                  - extension_filter:
+                      name: envoy.access_loggers.extension_filters.cel
+                      typed_config:
+                        "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                        expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-retry
+                  value: reset
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              status_code: 510
+          access_log:
+          # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
+          # Other requests leave an empty line.
+          - name: envoy.access_loggers.stdout
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog
+              log_format:
+                omit_empty_values: true
+                text_format_source:
+                  inline_string: "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n"
+          # Why Envoy could not reach a backend, on standard error.
+          - filter:
+              response_flag_filter:
+                flags: [UF, UH, UO, UC, UR, UPE]
+            name: envoy.access_loggers.stderr
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StderrAccessLog
+              log_format:
+                omit_empty_values: true
+                text_format_source:
+                  inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
+  - applyTo: CLUSTER
+    match:
+      context: GATEWAY
+      cluster:
+        name: "outbound|80||tokenclock-hosted.internal"
+    patch:
+      operation: MERGE
+      value:
+        # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
+        per_connection_buffer_limit_bytes: 32768
+  - applyTo: CLUSTER
+    match:
+      context: GATEWAY
+      cluster:
+        name: "outbound|8000||vllm.models.svc.cluster.local"
+    patch:
+      operation: MERGE
+      value:
+        # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
+        per_connection_buffer_limit_bytes: 32768
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            # vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.
+            common_http_protocol_options:
+              idle_timeout: 4s
+            explicit_http_config:
+              http_protocol_options: {}
+---
+# The gateway's port.
+apiVersion: networking.istio.io/v1
+kind: Gateway
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  selector:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+  servers:
+  - port:
+      number: 80
+      name: llm
+      protocol: HTTPS
+    hosts: ["*"]
+    # The filter trusts the headers that a sidecar stamps, so only sidecars may connect.
+    tls:
+      mode: ISTIO_MUTUAL
+---
+# The filter names its choice in a header. The last route also serves what it does not route. Leave
+# timeouts off: the filter has the deadlines.
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  hosts: ["*"]
+  gateways: [tokenclock]
+  exportTo: ["."]
+  http:
+  - name: hosted
+    match:
+    - uri:
+        prefix: /
+      headers:
+        x-tokenclock-backend:
+          exact: hosted
+    route:
+    - destination:
+        host: tokenclock-hosted.internal
+        port:
+          number: 80
+    rewrite:
+      authority: llm.example.com
+      uri: /openai/
+    headers:
+      request:
+        set:
+          authorization: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
+        remove: [api-key, x-api-key, x-goog-api-key, cookie, x-envoy-peer-metadata, x-envoy-peer-metadata-id, x-forwarded-client-cert]
+    retries:
+      attempts: 0
+  - name: local
+    match:
+    - uri:
+        prefix: /
+    route:
+    - destination:
+        host: vllm.models.svc.cluster.local
+        port:
+          number: 8000
+    rewrite:
+      authority: "vllm.models.svc:8000"
+    retries:
+      attempts: 0
+---
+# Where backend hosted is.
+apiVersion: networking.istio.io/v1
+kind: ServiceEntry
+metadata:
+  name: tokenclock-hosted
+  namespace: llm
+spec:
+  hosts: [tokenclock-hosted.internal]
+  exportTo: ["."]
+  location: MESH_EXTERNAL
+  resolution: DNS
+  ports:
+  - number: 80
+    name: http
+    protocol: HTTP
+  endpoints:
+  - address: llm.example.com
+    ports:
+      http: 443
+---
+# How the gateway speaks to backend hosted.
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  name: tokenclock-hosted
+  namespace: llm
+spec:
+  host: tokenclock-hosted.internal
+  workloadSelector:
+    matchLabels:
+      tokenclock-gateway: tokenclock
+      tokenclock-namespace: llm
+  trafficPolicy:
+    tls:
+      mode: SIMPLE
+      sni: llm.example.com
+      subjectAltNames: [llm.example.com]
+      # A file in the gateway's pod.
+      caCertificates: /etc/ssl/certs/ca-certificates.crt
+---
+# The front hop, in each caller's sidecar.
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata:
+  name: tokenclock-front
+  namespace: llm
+spec:
+  hosts: [tokenclock.llm.svc.cluster.local]
+  gateways: [mesh]
+  http:
+  - name: tokenclock-front
+    route:
+    - destination:
+        host: tokenclock.llm.svc.cluster.local
+        port:
+          number: 80
+    # The filter decides whether, when and where to retry, and asks for it with this status. The
+    # count is high because each poll of a loading model is one more pass.
+    retries:
+      attempts: 10000
+      retryOn: "510"
+      backoff: 1ms
+      retryIgnorePreviousHosts: false
+    # These tie the attempts of a call together, and overwrite what a client sent.
+    headers:
+      request:
+        set:
+          x-tokenclock-call: "%UNIQUE_ID%"
+          x-tokenclock-start: "%START_TIME(%s%3f)%"
+      response:
+        remove: [x-tokenclock-retry]
+---
+# How sidecars reach the gateway.
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  name: tokenclock-front
+  namespace: llm
+spec:
+  host: tokenclock.llm.svc.cluster.local
+  trafficPolicy:
+    tls:
+      mode: ISTIO_MUTUAL
+      sni: tokenclock.llm.svc.cluster.local
+    # Only the replica that saw an attempt fail knows which backend not to try again.
+    loadBalancer:
+      consistentHash:
+        httpHeaderName: x-request-id
+---
+# Without this a sidecar cannot retry a request over 1 MiB. It is in the root namespace so that it
+# reaches every sidecar, and changes only the route above.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: tokenclock-front-llm
+  namespace: istio-system
+spec:
+  configPatches:
+  - applyTo: HTTP_ROUTE
+    match:
+      context: SIDECAR_OUTBOUND
+      routeConfiguration:
+        vhost:
+          name: "tokenclock.llm.svc.cluster.local:80"
+    patch:
+      operation: MERGE
+      value:
+        request_body_buffer_limit: 33554432
+---
+# The gateway's pods. Istio's injector fills in the proxy.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  # Each replica has its own slots and its own view of each backend's health.
+  replicas: 1
+  selector:
+    matchLabels:
+      tokenclock-gateway: tokenclock
+      tokenclock-namespace: llm
+  template:
+    metadata:
+      labels:
+        tokenclock-gateway: tokenclock
+        tokenclock-namespace: llm
+        sidecar.istio.io/inject: "true"
+      annotations:
+        inject.istio.io/templates: gateway
+        # The filter's metric labels and buckets. A proxy reads these only when it starts.
+        sidecar.istio.io/extraStatTags: "backend,rule,input_band,token_type,reason,mode,verdict,signal"
+        sidecar.istio.io/statsHistogramBuckets: "{\"wasmcustom.tokenclock_queue_wait_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_to_first_token_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.tokenclock_longest_gap_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_per_output_token_ms\":[5,10,15,20,30,40,50,75,100,150,200,300,500,1000,2500],\"wasmcustom.tokenclock_gap_cv_percent\":[5,10,20,30,40,50,60,80,100,150,200,300,500],\"wasmcustom.gen_ai_server_request_duration_ms\":[100,250,500,1000,2500,5000,10000,20000,40000,80000,160000,320000,900000,3600000],\"wasmcustom.gen_ai_client_token_usage\":[4,16,64,256,512,1024,2048,4096,8192,16384,32768,65536,131072,262144,1048576]}"
+        # The filter logs each change of a backend's state at this level.
+        sidecar.istio.io/componentLogLevel: "misc:error,wasm:info"
+    spec:
+      containers:
+      - name: istio-proxy
+        image: auto
+        env:
+        - name: HOSTED_API_KEY
+          valueFrom:
+            secretKeyRef:
+              name: tokenclock-keys
+              key: HOSTED_API_KEY
+---
+# What clients call. Whoever reaches it can spend the backends' keys: add an AuthorizationPolicy.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tokenclock
+  namespace: llm
+spec:
+  selector:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+  ports:
+  - name: http
+    port: 80
+    targetPort: 8080

@@ -1,0 +1,104 @@
+//! What was found, as it is printed.
+
+use std::fmt;
+
+/// A big gateway repeats one mistake on many routes.
+const PLACES_SHOWN: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// Healthy calls fail, a configured feature cannot work, or a client can cheat.
+    Error,
+    /// It works, but not under every load or fault.
+    Warning,
+}
+
+#[derive(Debug)]
+pub struct Finding {
+    pub severity: Severity,
+    /// The trap's name, as the manual lists it.
+    pub trap: &'static str,
+    pub places: Vec<String>,
+    pub problem: String,
+    pub fix: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Where the filter is, and in which set-up.
+    pub sites: Vec<String>,
+    pub findings: Vec<Finding>,
+}
+
+/// A trap at one place, about to be described.
+pub struct At<'r> {
+    report: &'r mut Report,
+    trap: &'static str,
+    place: String,
+}
+
+impl Report {
+    pub fn at(&mut self, trap: &'static str, place: String) -> At<'_> {
+        At { report: self, trap, place }
+    }
+
+    pub fn passes(&self, strict: bool) -> bool {
+        self.count(Severity::Error) == 0 && (!strict || self.findings.is_empty())
+    }
+
+    fn count(&self, severity: Severity) -> usize {
+        self.findings.iter().filter(|finding| finding.severity == severity).count()
+    }
+}
+
+impl At<'_> {
+    pub fn error(self, problem: impl ToString, fix: impl ToString) {
+        self.add(Severity::Error, problem, fix);
+    }
+
+    pub fn warning(self, problem: impl ToString, fix: impl ToString) {
+        self.add(Severity::Warning, problem, fix);
+    }
+
+    pub fn add(self, severity: Severity, problem: impl ToString, fix: impl ToString) {
+        let Self { report, trap, place } = self;
+        let (problem, fix) = (problem.to_string(), fix.to_string());
+        match report.findings.iter_mut().find(|known| known.problem == problem && known.fix == fix)
+        {
+            Some(known) if known.places.contains(&place) => {}
+            Some(known) => known.places.push(place),
+            None => {
+                report.findings.push(Finding { severity, trap, places: vec![place], problem, fix })
+            }
+        }
+        report.findings.sort_by_key(|finding| finding.severity);
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.sites.iter().try_for_each(|site| writeln!(f, "{site}"))?;
+        for Finding { severity, trap, places, problem, fix } in &self.findings {
+            let severity = if *severity == Severity::Error { "error" } else { "warning" };
+            writeln!(f, "\n{severity}[{trap}]: {problem}")?;
+            places.iter().take(PLACES_SHOWN).try_for_each(|place| writeln!(f, "   at: {place}"))?;
+            if places.len() > PLACES_SHOWN {
+                writeln!(f, "       and {} more", places.len() - PLACES_SHOWN)?;
+            }
+            writeln!(f, "  fix: {fix}")?;
+        }
+        let counted = |severity, word| match self.count(severity) {
+            1 => format!("1 {word}"),
+            count => format!("{count} {word}s"),
+        };
+        match self.findings.is_empty() {
+            true => writeln!(f, "No known trap."),
+            false => writeln!(
+                f,
+                "\n{}, {}.",
+                counted(Severity::Error, "error"),
+                counted(Severity::Warning, "warning")
+            ),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The traps, one function each. docs/check.md lists them.
+
+mod filters;
+mod headers;
+mod limits;
+mod observing;
+mod retries;
+mod routing;
+mod timeouts;
+
+pub use self::filters::only_once;
+use super::Report;
+use super::hops::Site;
+
+pub const ALL: [fn(&Site, &mut Report); 15] = [
+    filters::hold_option,
+    filters::order,
+    timeouts::of_routes,
+    timeouts::of_listeners,
+    retries::front_hop,
+    retries::behind_the_filter,
+    limits::listener_buffer,
+    limits::backend_reads,
+    limits::retried_body,
+    limits::circuit_breakers,
+    headers::stamps,
+    headers::backend_choice,
+    routing::backends,
+    observing::metric_labels,
+    observing::access_log,
+];

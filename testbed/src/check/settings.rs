@@ -1,0 +1,100 @@
+//! The effective settings as tables, with a column for each backend and for each rule.
+
+use comfy_table::{Table, presets};
+use serde_json::Value;
+use tokenclock_core::config::Config;
+
+/// More columns than this wrap in a terminal, so the rest go into further tables.
+const COLUMNS: usize = 4;
+
+pub fn render(config: &Config) -> String {
+    let mut top = config.effective();
+    let mut take = |key| top.as_object_mut().and_then(|top| top.shift_remove(key));
+    let (backends, rules) =
+        (take("backends").unwrap_or_default(), take("rules").unwrap_or_default());
+    let backends = backends.as_object().into_iter().flatten();
+    let backends: Vec<_> = backends.map(|(name, keys)| Column::new(name, keys)).collect();
+    let rules = rules.as_array().into_iter().flatten();
+    let mut rules: Vec<_> = rules.map(|rule| Column::new(&text(&rule["name"]), rule)).collect();
+
+    let held = config.needs_held_headers();
+    let mut out = match (config.has_front_hop(), held.is_empty()) {
+        (true, _) => "It needs the two-hops set-up, for retry.max_attempts.\n".into(),
+        (false, false) => format!("It needs the held set-up, for {}.\n", held.join(", ")),
+        (false, true) => String::new(),
+    };
+    let shared = take_shared(&mut rules);
+    let proxy = vec![Column::new("", &top)];
+    let tables = [("PROXY", proxy), ("BACKEND", backends), ("RULE", rules), ("EVERY RULE", shared)];
+    for (title, columns) in tables {
+        out.extend(columns.chunks(COLUMNS).map(|columns| table(title, columns)));
+    }
+    out
+}
+
+/// Moves what several rules agree on into one column, so that their differences stand out.
+fn take_shared(rules: &mut [Column]) -> Vec<Column> {
+    let [_, .., default] = &*rules else { return Vec::new() };
+    let mut cells = default.cells.clone();
+    cells.retain(|cell| rules.iter().all(|rule| rule.cells.contains(cell)));
+    rules.iter_mut().for_each(|rule| rule.cells.retain(|cell| !cells.contains(cell)));
+    vec![Column { name: String::new(), cells }]
+}
+
+struct Column {
+    name: String,
+    /// Dotted keys, and their values.
+    cells: Vec<(String, String)>,
+}
+
+impl Column {
+    fn new(name: &str, settings: &Value) -> Self {
+        let mut column = Self { name: name.into(), cells: Vec::new() };
+        column.add("", settings);
+        column.cells.retain(|(key, _)| key != "name");
+        column
+    }
+
+    fn add(&mut self, path: &str, value: &Value) {
+        match value.as_object() {
+            Some(keys) => keys.iter().for_each(|(key, value)| {
+                self.add(format!("{path}.{key}").trim_start_matches('.'), value);
+            }),
+            None => self.cells.push((path.into(), text(value))),
+        }
+    }
+
+    fn get(&self, key: &str) -> &str {
+        self.cells.iter().find(|(known, _)| known == key).map_or("-", |(_, value)| value)
+    }
+}
+
+fn table(title: &str, columns: &[Column]) -> String {
+    let mut keys: Vec<&str> = Vec::new();
+    for (key, _) in columns.iter().flat_map(|column| &column.cells) {
+        if !keys.contains(&key.as_str()) {
+            keys.push(key);
+        }
+    }
+    keys.sort_by_key(|key| !key.starts_with("match."));
+    let mut table = Table::new();
+    let names = columns.iter().map(|column| column.name.as_str());
+    table.load_preset(presets::NOTHING).set_header(std::iter::once(title).chain(names));
+    for key in keys {
+        table.add_row(std::iter::once(key).chain(columns.iter().map(|column| column.get(key))));
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    format!("\n{}\n", table.trim_fmt())
+}
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::Array(items) if items.is_empty() => "-".into(),
+        Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
+        Value::Object(keys) => keys.values().map(text).collect::<Vec<_>>().join(" is "),
+        Value::String(text) => text.clone(),
+        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
+        Value::Bool(flag) => flag.to_string(),
+    }
+}
