@@ -5,6 +5,18 @@
 
 mod support;
 
+mod admission;
 mod deadlines;
+mod demo;
+mod headers;
 mod install;
+mod loading;
 mod operations;
+mod requests;
+mod retries;
+mod rollout;
+mod routing;
+mod setups;
+mod soak;
+mod timelines;
+mod volume;

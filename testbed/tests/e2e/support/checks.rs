@@ -84,3 +84,9 @@ pub async fn wait_for_in_flight(backend: &Backend, count: usize) {
 pub fn span(field_ms: Option<f64>) -> Duration {
     tokenclock_core::time::from_ms(field_ms.expect("the timeline has this time"))
 }
+
+pub fn sorted(spans: impl Iterator<Item = Duration>) -> Vec<Duration> {
+    let mut spans: Vec<_> = spans.collect();
+    spans.sort();
+    spans
+}

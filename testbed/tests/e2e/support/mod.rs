@@ -35,3 +35,14 @@ pub fn capture_path(name: &str) -> String {
 pub fn capture(name: &str) -> Script {
     Script::capture(capture_path(name), 1.0).unwrap()
 }
+
+/// A chat call on a connection of its own, so that calls spread over Envoy's workers.
+pub fn chat_on_any_worker() -> Call {
+    Call::chat().header("connection", "close")
+}
+
+/// A chat call with a long model name and a long tenant name that depend on `index`.
+pub fn stranger(index: usize) -> Call {
+    let call = Call::chat().model(format!("model-{index:0100}"));
+    call.header("x-tenant", format!("tenant-{index:0100}"))
+}

@@ -45,6 +45,18 @@ impl Rig {
         join_all((0..count).map(one)).await
     }
 
+    /// Sends one call after another until a reply is the one `wanted`, and returns them all.
+    pub async fn call_until(&self, what: &str, wanted: impl Fn(&Reply) -> bool) -> Vec<Reply> {
+        let deadline = Instant::now() + secs(30);
+        let mut replies = vec![self.chat().await];
+        while let Some(last) = replies.last().filter(|last| !wanted(last)) {
+            assert!(Instant::now() < deadline, "waited in vain until {what}: {last:?}");
+            sleep(ms(20)).await;
+            replies.push(self.chat().await);
+        }
+        replies
+    }
+
     /// Sends a call in the background. Aborting the task hangs up.
     pub fn spawn(&self, call: &Call) -> tokio::task::JoinHandle<Reply> {
         let (client, url, call) = (self.client.clone(), self.envoy.url().to_owned(), call.clone());
@@ -99,6 +111,30 @@ impl Rig {
             status.queued == 0 && status.backends.iter().all(|backend| backend.in_flight == 0)
         };
         self.wait_for_status(idle).await;
+    }
+
+    /// The lines in which the filter reported a backend as loaded.
+    pub fn load_reports(&self) -> Vec<String> {
+        let log = self.envoy.log();
+        log.lines().filter(|line| line.contains(" is loaded")).map(str::to_owned).collect()
+    }
+
+    /// Envoy's resident memory, which includes the filter's VMs.
+    pub fn memory_mib(&self) -> f64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.envoy.pid())).unwrap();
+        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        resident.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// How many of Envoy's workers have taken a connection.
+    pub async fn workers_used(&self) -> usize {
+        let counts_connections = |name: &str| {
+            name.starts_with("listener.127.")
+                && name.contains(".worker_")
+                && name.ends_with(".downstream_cx_total")
+        };
+        let stats = self.envoy.stats().await.unwrap();
+        stats.iter().filter(|&(name, &count)| count > 0 && counts_connections(name)).count()
     }
 
     /// A backend's health under the default rule.

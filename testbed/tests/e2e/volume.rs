@@ -1,0 +1,89 @@
+//! Many calls: the filter stays up, gives everything back and stops growing.
+
+use futures_util::{StreamExt, stream};
+
+use crate::support::*;
+
+async fn metric_count(rig: &Rig) -> usize {
+    rig.envoy.admin("/stats?filter=wasmcustom").await.unwrap().lines().count()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_thousand_deadlines_that_fall_due_at_once_all_fire() {
+    use nix::sys::signal::{Signal, kill};
+
+    let rig = Scenario::new(healthy())
+        .setup(Setup::Held)
+        .without_fallback()
+        .config(json!({"deadlines": {"first_token": "5s", "stall": "5s"}}))
+        .http2(true)
+        .alone()
+        .start()
+        .await;
+    rig.a.count_only();
+    rig.a.play_with(|request| match request.number % 2 {
+        0 => Script::silent(),
+        _ => Script::new().tokens(1, ms(0)).hang(),
+    });
+    // One connection carries only so many streams.
+    let clients: Vec<_> = (0..20).map(|_| Client::loopback_http2().unwrap()).collect();
+    let call = Call::chat().leave_after(secs(60));
+    let calls = (0..2000).map(|index| clients[index % 20].send(rig.envoy.url(), &call));
+    let pause_envoy = async {
+        rig.a.wait_until(|counts| counts.requests == 2000).await.unwrap();
+        let envoy = nix::unistd::Pid::from_raw(rig.envoy.pid().try_into().unwrap());
+        sleep(ms(200)).await;
+        kill(envoy, Signal::SIGSTOP).unwrap();
+        sleep(secs(5)).await;
+        kill(envoy, Signal::SIGCONT).unwrap();
+    };
+
+    let (replies, ()) = tokio::join!(join_all(calls), pause_envoy);
+
+    let count = |reason| replies.iter().filter(|reply| reply.reason() == Some(reason)).count();
+    assert_eq!((count(Outcome::FirstTokenTimeout), count(Outcome::StallTimeout)), (1000, 1000));
+    wait_for_cancelled(&rig.a, 2000).await;
+    rig.a.play(healthy());
+    assert_served_by(&rig.chat().await, "a");
+    rig.wait_until_idle().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn memory_and_metrics_level_off_under_ever_new_names() {
+    let rig = Scenario::new(healthy())
+        .without_fallback()
+        .config(json!({
+            "backends": {"a": {"max_concurrent": 48}},
+            "deadlines": {"first_token": "20s", "stall": "20s"},
+            "admission": {"tenant_header": "x-tenant", "max_per_tenant": 8},
+            "routing": {"signals": []},
+        }))
+        .http2(true)
+        .alone()
+        .start()
+        .await;
+    rig.a.count_only();
+    let (whole, begun) = (Script::healthy(1, ms(0)), Script::new().tokens(1, ms(0)).hang());
+    rig.a.play_with(move |request| {
+        if request.header("x-leaves").is_some() { &begun } else { &whole }.clone()
+    });
+    let send = async |index: usize| {
+        let (call, ending) = match index % 3 {
+            0 => (stranger(index).header("x-leaves", "1").leave_after_tokens(1), Ending::Left),
+            _ => (stranger(index), Ending::Complete),
+        };
+        let reply = rig.call(&call).await;
+        assert_eq!(reply.ending, ending, "{reply:?}");
+    };
+    let level_after = async |calls: std::ops::Range<usize>| {
+        stream::iter(calls).for_each_concurrent(64, send).await;
+        rig.wait_until_idle().await;
+        (rig.memory_mib(), metric_count(&rig).await)
+    };
+
+    let early = level_after(0..15_000).await;
+    let late = level_after(15_000..50_000).await;
+
+    // Keeping just the two names of each call would take 7 MiB.
+    assert!(late.0 < early.0 + 4.0 && late.1 == early.1, "from {early:?} to {late:?}");
+}
