@@ -137,6 +137,41 @@ words! {
     }
 }
 
+words! {
+    /// The kind of an `upstream_error`.
+    Cause {
+        /// The connection failed or was reset.
+        Connection = "connection",
+        Refused = "refused",
+        Loading = "loading",
+        Throttled = "throttled",
+        ServerError = "server_error",
+        ContextLength = "context_length",
+        /// The backend found fault with the request.
+        Rejected = "rejected",
+        /// Envoy or another filter ended the attempt.
+        Proxy = "proxy",
+    }
+}
+
+words! {
+    /// What the filter could not do for an attempt.
+    Limit {
+        /// The request could not wait, and its body could not be changed or routed on.
+        RequestTooLarge = "request_too_large",
+        HeadersNotHeld = "headers_not_held",
+        TimedByBytes = "timed_by_bytes",
+        /// The stream was cut with a bare reset.
+        NoErrorEvent = "no_error_event",
+        /// This retry knew nothing of the attempts before it.
+        NoCallRecord = "no_call_record",
+        /// Retries are configured, but the request came through no front hop.
+        NoFrontHop = "no_front_hop",
+        /// The answer was whole, but the backend never closed the stream.
+        LeftOpen = "left_open",
+    }
+}
+
 impl Verdict {
     /// Whether another attempt follows.
     pub const fn retries(self) -> bool {

@@ -21,6 +21,11 @@ impl Instant {
     pub const fn as_micros(self) -> u64 {
         self.0
     }
+
+    /// The instant `span` earlier, or the origin.
+    pub fn minus(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub((Self(0) + span).0))
+    }
 }
 
 impl Add<Duration> for Instant {

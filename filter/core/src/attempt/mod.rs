@@ -1,0 +1,283 @@
+//! One pass of a call through the filter: a state machine that takes events with `now` and returns
+//! actions.
+//!
+//! `admission` takes it from arrival to dispatch, `response` from there to the end. `clocks` says
+//! what falls due, `failure` what follows from it, `replies` what the client is told, and `record`
+//! what the operator is.
+
+mod action;
+mod admission;
+mod answer;
+mod clocks;
+mod failure;
+mod record;
+mod replies;
+mod response;
+
+pub use action::{Action, Change, Ending, Hold, Origin, Reply};
+pub use replies::{status_reply, strip_mark};
+
+use core::time::Duration;
+use std::sync::Arc;
+
+use crate::config::{BackendId, Rule};
+use crate::guard::{Guard, Wake};
+use crate::headers::{Headers, label};
+use crate::health::{Report, Witness};
+use crate::names::{Limit, Mode, Outcome, header};
+use crate::request::{Destinations, Request, Stamp, trace_id};
+use crate::shared::calls::{self, Call};
+use crate::shared::ledger::Slot;
+use crate::time::{Instant, to_ms};
+use crate::timeline::Timeline;
+use crate::wire::{Edit, RequestFacts, RequestScanner};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// The request is held until its body says which rule applies.
+    Reading,
+    Waiting,
+    /// The backend has the request, and has sent no headers.
+    Sent,
+    /// The response's headers are held: the client has seen nothing.
+    Held,
+    Committed,
+    /// The client has been told, or the response has ended.
+    Over,
+}
+
+pub struct Attempt {
+    id: u32,
+    phase: Phase,
+    request: Request,
+    rule: Arc<Rule>,
+    mode: Mode,
+    /// From 0 to 1, and fixed for the attempt: whether it is enforced, and whether it is part of a
+    /// returning backend's share.
+    dice: [f64; 2],
+    stamp: Option<Stamp>,
+    call: Call,
+    arrived: Instant,
+    timer: Option<Instant>,
+
+    /// Gone once the body has ended.
+    scanner: Option<Box<RequestScanner>>,
+    facts: Option<RequestFacts>,
+    /// The backend behind the route that Envoy has matched.
+    cluster: Option<BackendId>,
+    destinations: Destinations,
+    waiting: admission::Waiting,
+
+    backend: Option<BackendId>,
+    slot: Option<Slot>,
+    rerouted: bool,
+    dispatched: Option<Instant>,
+    /// Dispatch, or the request's last byte if that came later.
+    asked: Instant,
+    input_tokens: u64,
+    cold: bool,
+    answer: Option<Box<answer::Answer>>,
+
+    /// The first outcome. In observe mode the stream goes on, and may come to a second.
+    outcome: Option<Outcome>,
+    ended: Option<(Instant, Outcome)>,
+    timeline: Timeline,
+}
+
+impl Attempt {
+    /// Begins an attempt, if the request is an LLM call. `id` is unique among the guard's attempts.
+    pub fn open(
+        guard: &mut Guard,
+        id: u32,
+        now: Instant,
+        unix_ms: u64,
+        headers: &Headers,
+    ) -> Option<Self> {
+        let request = Request::read(&guard.config, headers)?;
+        let rule = request.rule(request.endpoint.model.as_deref())?.clone();
+        let config = &guard.config;
+        let stamp = config.has_front_hop().then(|| Stamp::read(headers)).flatten();
+        let number = stamp.map_or(1, |stamp| stamp.attempt);
+        let timeline = Timeline {
+            request_id: headers.label(&["x-request-id"]),
+            call_id: stamp.and_then(|_| headers.label(&[header::CALL])),
+            trace_id: trace_id(headers),
+            attempt: number,
+            start_unix_ms: Some(unix_ms),
+            tenant: config.tenant_header.as_ref().and_then(|name| headers.get(name)).map(label),
+            ..Timeline::new()
+        };
+        // Only an enforced attempt is ever retried, so a retry is enforced too.
+        let enforced = if number > 1 { 0.0 } else { guard.random.f64() };
+        let mut attempt = Self {
+            id,
+            phase: Phase::Reading,
+            scanner: Some(Box::new(RequestScanner::new(&request.endpoint))),
+            request,
+            mode: mode_of(&rule, enforced),
+            rule,
+            dice: [enforced, guard.random.f64()],
+            stamp,
+            call: Call { arrived: now, ..Call::default() },
+            arrived: now,
+            timer: None,
+            facts: None,
+            cluster: None,
+            destinations: Destinations::default(),
+            waiting: admission::Waiting::default(),
+            backend: None,
+            slot: None,
+            rerouted: false,
+            dispatched: None,
+            asked: now,
+            input_tokens: 0,
+            cold: false,
+            answer: None,
+            outcome: None,
+            ended: None,
+            timeline,
+        };
+        if let Some(stamp) = stamp.filter(|_| number > 1) {
+            attempt.resume_call(guard, stamp, unix_ms);
+        }
+        guard.note_traffic(now);
+        attempt.set_timer(guard);
+        Some(attempt)
+    }
+
+    fn resume_call(&mut self, guard: &Guard, stamp: Stamp, unix_ms: u64) {
+        self.call = calls::take(&guard.space, stamp.call).unwrap_or_else(|| {
+            self.limit(Limit::NoCallRecord);
+            let spent_ms = stamp.start_unix_ms.map_or(0, |start| unix_ms.saturating_sub(start));
+            let arrived = self.arrived.minus(Duration::from_millis(spent_ms));
+            Call { arrived, failed: stamp.attempt - 1, failed_over: true, ..Call::default() }
+        });
+        self.timeline.earlier_attempts_ms = Some(to_ms(self.arrived - self.call.arrived));
+    }
+
+    /// Whether some rule that may yet match would act on the request. If not, nothing is held.
+    pub fn may_enforce(&self) -> bool {
+        self.request.possible_rules().any(|rule| mode_of(rule, self.dice[0]) == Mode::Enforce)
+    }
+
+    /// Whether the backend may be left to Envoy's route, so that [`Self::set_cluster`] is needed.
+    pub fn may_follow_route(&self) -> bool {
+        self.request.possible_rules().any(|rule| !routes(rule, mode_of(rule, self.dice[0])))
+    }
+
+    /// Names the cluster of the route that Envoy has matched.
+    pub fn set_cluster(&mut self, guard: &mut Guard, cluster: &str) {
+        let id = guard.backends.for_cluster(cluster);
+        if self.backend.is_some() && self.backend == self.cluster {
+            self.backend = Some(id);
+        }
+        self.cluster = Some(id);
+    }
+
+    pub fn enforces(&self) -> bool {
+        self.mode == Mode::Enforce
+    }
+
+    /// Reads more of the request's body, before or after dispatch.
+    pub fn request_body(&mut self, guard: &mut Guard, now: Instant, chunk: &[u8], end: bool) {
+        let Some(scanner) = &mut self.scanner else { return };
+        scanner.push(chunk);
+        if end || self.dispatched.is_some() {
+            self.read_facts(guard);
+            self.asked = now;
+            self.set_timer(guard);
+        }
+        if end {
+            self.scanner = None;
+        }
+    }
+
+    /// Takes in what the body has said so far. In the drop-in set-up that is after dispatch.
+    fn read_facts(&mut self, guard: &Guard) {
+        let Some(scanner) = &self.scanner else { return };
+        let facts = scanner.finish();
+        if let Some(rule) = self.request.rule(facts.model.as_deref()) {
+            self.rule = rule.clone();
+            // What has begun to wait must be seen through.
+            if self.phase != Phase::Waiting {
+                self.mode = mode_of(rule, self.dice[0]);
+            }
+        }
+        self.facts = Some(facts);
+        self.estimate_input(guard);
+    }
+
+    fn estimate_input(&mut self, guard: &Guard) {
+        let estimate = self.facts.as_ref().map_or(0, |facts| facts.input_tokens);
+        let backend = self.backend.and_then(|id| guard.backends.get(id));
+        self.input_tokens = backend.map_or(estimate, |it| it.health.copy().correct(estimate));
+    }
+
+    fn streams(&self) -> bool {
+        self.facts.as_ref().is_some_and(|facts| facts.streams)
+    }
+
+    fn backend_model<'a>(&self, guard: &'a Guard) -> Option<&'a str> {
+        guard.backends.get(self.backend?)?.settings.model.as_deref().filter(|_| self.enforces())
+    }
+
+    /// Whether the body may have to change, once the backend is known.
+    pub fn may_edit(&self, guard: &Guard) -> bool {
+        let caps = |rule: &Rule| {
+            rule.max_output_tokens.is_some() && mode_of(rule, self.dice[0]) == Mode::Enforce
+        };
+        self.backend_model(guard).is_some() || self.request.possible_rules().any(caps)
+    }
+
+    /// The changes to a body that has ended.
+    pub fn edits(&mut self, guard: &Guard) -> Vec<Edit> {
+        let Some(facts) = self.facts.as_ref().filter(|_| self.enforces()) else {
+            return Vec::new();
+        };
+        let model = self.backend_model(guard);
+        let edits = facts.edits(model, self.rule.max_output_tokens.map(u64::from));
+        if !edits.is_empty() {
+            self.timeline.backend_model = model.map(String::from);
+        }
+        edits
+    }
+
+    /// Notes something that the filter could not do.
+    pub fn limit(&mut self, limit: Limit) {
+        if !self.timeline.limited.iter().any(|known| known == limit.as_str()) {
+            self.timeline.limited.push(limit.as_str().into());
+        }
+    }
+
+    /// Follows [`Guard::poll`].
+    pub fn wake(&mut self, guard: &mut Guard, now: Instant, wake: Wake) -> Vec<Action> {
+        let actions = match wake {
+            Wake::Slot(slot) => self.start(guard, now, slot).into_iter().collect(),
+            Wake::Timer => {
+                self.timer = None;
+                self.check_clocks(guard, now)
+            }
+        };
+        self.set_timer(guard);
+        actions
+    }
+
+    /// Tells the backend's health. An observed attempt is silent from where it would have been cut.
+    fn report(&self, guard: &mut Guard, now: Instant, report: Report) {
+        if let (Some(backend), Some(dispatched), None) =
+            (self.backend, self.dispatched, self.outcome)
+        {
+            let stream = (self.dice[1] * f64::from(u32::MAX)) as u32;
+            let witness = Witness { stream, source: self.request.source, dispatched };
+            guard.backends.report(now, backend, &self.rule, witness, report);
+        }
+    }
+}
+
+fn mode_of(rule: &Rule, dice: f64) -> Mode {
+    if dice * 100.0 < rule.enforce_percent { rule.mode } else { Mode::Observe }
+}
+
+fn routes(rule: &Rule, mode: Mode) -> bool {
+    mode == Mode::Enforce && !rule.routing.prefer.is_empty()
+}

@@ -1,0 +1,79 @@
+//! Cuts a stream's gaps into windows of one size, because CV grows with the window.
+
+use core::time::Duration;
+
+use crate::gaps::{Gap, GapStats};
+
+const SIZE: usize = 32;
+
+/// Fewer gaps than this say nothing.
+const FEWEST: usize = 4;
+
+/// A deviation this small is the proxy's own scheduling, however short the gaps are.
+const NOISE_MS: f64 = 5.0;
+
+/// A measure over a window, and over the better of its halves. One hiccup spoils only one half.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Measure {
+    pub whole: f64,
+    pub better_half: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sample {
+    pub cv: Measure,
+    pub gap_ms: Measure,
+    pub span: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Window {
+    /// Microseconds and tokens.
+    gaps: [(u32, u16); SIZE],
+    len: usize,
+    sampled: bool,
+}
+
+impl Window {
+    /// Gives a sample each time the window fills.
+    pub fn add(&mut self, gap: Gap) -> Option<Sample> {
+        let tokens = u16::try_from(gap.tokens).unwrap_or(u16::MAX);
+        if gap.micros == 0 {
+            let (_, joined) = self.gaps.get_mut(self.len.checked_sub(1)?)?;
+            *joined = joined.saturating_add(tokens);
+            return None;
+        }
+        *self.gaps.get_mut(self.len)? = (u32::try_from(gap.micros).unwrap_or(u32::MAX), tokens);
+        self.len += 1;
+        if self.len == SIZE { self.sample() } else { None }
+    }
+
+    /// The whole of a stream that was too short to fill a window.
+    pub fn finish(&mut self) -> Option<Sample> {
+        if self.sampled || self.len < FEWEST { None } else { self.sample() }
+    }
+
+    fn sample(&mut self) -> Option<Sample> {
+        let gaps = self.gaps.get(..core::mem::take(&mut self.len))?;
+        self.sampled = true;
+        let (early, late) = gaps.split_at_checked(gaps.len() / 2)?;
+        let [whole, early, late] = [gaps, early, late].map(|gaps| {
+            let mut stats = GapStats::default();
+            for &(micros, tokens) in gaps {
+                stats.add(Gap { micros: micros.into(), tokens: tokens.into() });
+            }
+            stats
+        });
+        let measure = |of: fn(&GapStats) -> Option<f64>| {
+            Some(Measure { whole: of(&whole)?, better_half: of(&early)?.min(of(&late)?) })
+        };
+        let micros = gaps.iter().map(|gap| u64::from(gap.0)).sum();
+        let (cv, gap_ms) = (measure(cv_above_noise)?, measure(GapStats::mean_ms)?);
+        Some(Sample { cv, gap_ms, span: Duration::from_micros(micros) })
+    }
+}
+
+/// The CV, with a mean of at least twice the noise: gaps of 1 and 5 ms are not jitter to a reader.
+fn cv_above_noise(stats: &GapStats) -> Option<f64> {
+    Some(stats.cv()?.min(stats.deviation_ms()? / (2.0 * NOISE_MS)))
+}

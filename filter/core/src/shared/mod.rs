@@ -1,0 +1,100 @@
+//! State that all workers of a proxy share.
+//!
+//! The proxy never deletes a key and guards them all with one lock. So keys are few and fixed,
+//! values shrink again, and nothing is written per token.
+
+pub mod calls;
+pub mod ledger;
+
+use core::hash::Hasher;
+use std::rc::Rc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Changes with the layout of any value, so that two releases in one proxy never misread each other.
+const LAYOUT: &str = "tokenclock/1";
+
+/// Each failed write means that another worker's succeeded, so this is never reached in practice.
+const MOST_TRIES: usize = 1000;
+
+/// The version under which a key that does not exist yet is written.
+const ABSENT: u32 = u32::MAX;
+
+/// Keys and values with compare-and-swap.
+pub trait Store {
+    /// A value and its version.
+    fn get(&self, key: &str) -> Option<(Vec<u8>, u32)>;
+    /// Writes, unless the key exists with another version.
+    fn swap(&self, key: &str, value: &[u8], version: u32) -> bool;
+}
+
+/// Stands for a name in shared state: its size is fixed, and it gives nothing away.
+pub type Key = u64;
+
+pub fn key_of(name: &[u8]) -> Key {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(name);
+    hasher.finish()
+}
+
+/// One plugin's corner of the store.
+#[derive(Clone)]
+pub struct Space {
+    store: Rc<dyn Store>,
+    prefix: String,
+}
+
+impl Space {
+    pub fn new(store: Rc<dyn Store>, plugin: &str) -> Self {
+        Self { store, prefix: format!("{LAYOUT}/{plugin}/") }
+    }
+
+    pub fn value<T: Default>(&self, name: &str) -> Shared<T> {
+        let (store, key) = (self.store.clone(), [&self.prefix, name].concat());
+        Shared { store, key, copy: T::default(), version: ABSENT }
+    }
+}
+
+/// A value in the store, and this worker's copy of it.
+pub struct Shared<T> {
+    store: Rc<dyn Store>,
+    key: String,
+    copy: T,
+    version: u32,
+}
+
+impl<T: Default + Serialize + DeserializeOwned> Shared<T> {
+    /// The value as it was last read or written here.
+    pub fn copy(&self) -> &T {
+        &self.copy
+    }
+
+    /// Brings the copy up to date, and says whether it was behind.
+    pub fn refresh(&mut self) -> bool {
+        match self.store.get(&self.key) {
+            Some((bytes, version)) if version != self.version => {
+                self.copy = postcard::from_bytes(&bytes).unwrap_or_default();
+                self.version = version;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Changes the value atomically. `change` runs again whenever another worker wrote first.
+    pub fn update<R>(&mut self, mut change: impl FnMut(&mut T) -> R) -> R {
+        let mut tries = 0;
+        loop {
+            self.refresh();
+            let result = change(&mut self.copy);
+            let bytes =
+                postcard::to_extend(&self.copy, Vec::with_capacity(512)).unwrap_or_default();
+            let version = core::mem::replace(&mut self.version, ABSENT);
+            tries += 1;
+            if self.store.swap(&self.key, &bytes, version) || tries == MOST_TRIES {
+                return result;
+            }
+        }
+    }
+}
