@@ -11,8 +11,8 @@ use super::clusters::http2_windows;
 use super::document::extend;
 use super::{OnFailure, Setup, Spec, routes};
 
-/// The filter's own default for `total`.
-const DEFAULT_TOTAL: Duration = Duration::from_secs(3600);
+/// A reload may raise `total` this far without a change to the listener.
+const LONG_TOTAL: Duration = Duration::from_secs(3600);
 /// The request headers that only the filter and the front hop may set.
 pub const RESERVED_HEADERS: [&str; 4] =
     [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
@@ -29,7 +29,7 @@ pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
         return Ok(vec![front(spec, to_backends)]);
     }
 
-    if spec.settings("/retry/max_attempts").any(|attempts| attempts.as_f64() > Some(1.0)) {
+    if spec.parsed_config().is_some_and(|config| config.has_front_hop()) {
         extend(&mut to_backends, mark_held_resets());
     }
     let place = json!({
@@ -95,10 +95,9 @@ fn manager(spec: &Spec, filters: Vec<Value>, virtual_host: Value) -> Value {
 }
 
 pub fn idle_timeout(spec: &Spec) -> String {
-    let totals = spec
-        .settings("/deadlines/total")
-        .filter_map(|total| humantime::parse_duration(total.as_str()?).ok());
-    let longest = totals.fold(DEFAULT_TOTAL, Duration::max);
+    let rules = spec.parsed_config().map(|config| config.rules).unwrap_or_default();
+    let totals = rules.iter().map(|rule| rule.deadlines.total);
+    let longest = totals.fold(LONG_TOTAL, Duration::max);
     format!("{}s", longest.as_secs().saturating_add(60))
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokenclock_core::config::Config;
 
 use super::{Backend, Launch};
 
@@ -147,9 +148,8 @@ impl Spec {
         config
     }
 
-    /// The values of one setting, at the top level and in each rule.
-    pub(super) fn settings(&self, pointer: &str) -> impl Iterator<Item = &Value> {
-        let rules = self.config["rules"].as_array().into_iter().flatten();
-        std::iter::once(&self.config).chain(rules).filter_map(move |level| level.pointer(pointer))
+    /// The configuration as the filter understands it. A bad one is for the filter to refuse.
+    pub(super) fn parsed_config(&self) -> Option<Config> {
+        Config::parse(self.config.to_string().as_bytes()).ok()
     }
 }

@@ -6,10 +6,11 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+use tokenclock_core::config::Config;
 
 use crate::envoy::{Backend, OnFailure, Setup, Spec};
 
@@ -71,24 +72,7 @@ impl Deployment {
             config["routing"]["prefer"] = json!(names[..1]);
             config["routing"]["fallback"] = json!(names[1..]);
         }
-        check_config(&config)?;
-        for (path, level) in levels(&config) {
-            for list in ["prefer", "fallback"] {
-                let listed = level["routing"][list]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(Value::as_str);
-                for name in listed {
-                    let known = names.iter().any(|known| known == name);
-                    ensure!(
-                        known,
-                        "{path}routing.{list}: `{name}` is not one of the backends: {}",
-                        names.join(", ")
-                    );
-                }
-            }
-        }
+        parse(&config)?;
         backends.sort_by_key(|backend| config["routing"]["prefer"][0] != backend.name);
         Ok(Self { backends, config, proxy: proxy.unwrap_or_default(), mesh })
     }
@@ -114,18 +98,16 @@ impl Deployment {
 
     /// What the file asks for and the set-up cannot do.
     pub fn warnings(&self, setup: Setup) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for (path, level) in levels(&self.config) {
-            if setup != Setup::TwoHops && !level["retry"].is_null() {
-                warnings
-                    .push(format!("{path}retry is left out: only the two-hops set-up can retry"));
-            }
-            if !setup.holds_headers()
-                && !level["match"]["model"].is_null()
-                && !level["routing"].is_null()
-            {
-                warnings.push(format!("{path}routing: the drop-in set-up cannot route by model"));
-            }
+        let retries = levels(&self.config)
+            .filter(|(_, level)| setup != Setup::TwoHops && !level["retry"].is_null());
+        let mut warnings: Vec<_> = retries
+            .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
+            .collect();
+        if let (false, Ok(config)) = (setup.holds_headers(), parse(&self.config_for(setup))) {
+            let keys = config.needs_held_headers().into_iter();
+            warnings.extend(
+                keys.map(|key| format!("{key} needs held headers, which the drop-in set-up lacks")),
+            );
         }
         warnings
     }
@@ -137,12 +119,18 @@ impl Deployment {
 
     /// The proxy for plain Envoy.
     pub fn spec(&self, setup: Setup) -> Result<Spec> {
+        let config = self.config_for(setup);
+        let buffer_limit = i32::try_from(parse(&config)?.buffer_limit);
         Ok(Spec {
+            buffer_limit: buffer_limit
+                .ok()
+                .context("buffer_limit: Envoy needs less than 2GiB")?
+                .unsigned_abs(),
             module: Some(self.proxy.module.clone()),
             on_failure: self.proxy.on_failure,
             listen: self.proxy.listen,
             admin: self.proxy.admin,
-            ..Spec::new(setup, self.backends.clone(), self.config_for(setup))
+            ..Spec::new(setup, self.backends.clone(), config)
         })
     }
 }
@@ -157,8 +145,8 @@ pub fn section<T: DeserializeOwned>(path: &str, value: Value) -> Result<T> {
     })
 }
 
-fn check_config(_config: &Value) -> Result<()> {
-    Ok(())
+fn parse(config: &Value) -> Result<Config> {
+    Ok(Config::parse(config.to_string().as_bytes())?)
 }
 
 /// Moves Envoy's keys out of each backend, and leaves the filter's.
