@@ -146,7 +146,14 @@ pub fn section<T: DeserializeOwned>(path: &str, value: Value) -> Result<T> {
 }
 
 fn parse(config: &Value) -> Result<Config> {
-    Ok(Config::parse(config.to_string().as_bytes())?)
+    Config::parse(config.to_string().as_bytes()).map_err(|error| {
+        let message = error.to_string();
+        // The filter lists only the keys that it knows.
+        if message.starts_with("backends.") && message.contains("expected one of: max_concurrent") {
+            return anyhow::anyhow!("{message}, {}", Backend::KEYS.join(", "));
+        }
+        error.into()
+    })
 }
 
 /// Moves Envoy's keys out of each backend, and leaves the filter's.

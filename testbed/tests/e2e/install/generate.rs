@@ -135,6 +135,7 @@ async fn a_bad_file_is_refused_with_the_path_of_its_key() -> Result<()> {
             json!({ "backends": { "a": { "url": "http://127.0.0.1", "slots": 1 } } }),
             "backends.a.slots",
         ),
+        (json!({ "backends": { "a": { "url": "http://127.0.0.1", "key": "K" } } }), "api_key_env"),
         (json!({ "backends": a, "deadlines": { "stall": 3 } }), "deadlines.stall"),
         (json!({ "backends": a, "proxy": { "on_failure": "ajar" } }), "proxy.on_failure"),
         (

@@ -10,25 +10,25 @@ use std::process::Output;
 use anyhow::Result;
 use tokio::process::Command;
 
-fn tokenclock<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
+pub fn tokenclock<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tokenclock"));
     command.args(args).kill_on_drop(true);
     command
 }
 
-async fn finished(command: &mut Command) -> Result<Output> {
+pub async fn finished(command: &mut Command) -> Result<Output> {
     Ok(tokio::time::timeout(std::time::Duration::from_secs(120), command.output()).await??)
 }
 
 /// What a command that must succeed prints.
-async fn printed(command: &mut Command) -> Result<String> {
+pub async fn printed(command: &mut Command) -> Result<String> {
     let output = finished(command).await?;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Checks that a command fails, and that its message has each of these texts.
-async fn assert_refused(command: &mut Command, expected: &[&str]) -> Result<()> {
+pub async fn assert_refused(command: &mut Command, expected: &[&str]) -> Result<()> {
     let output = finished(command).await?;
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(!output.status.success() && output.stdout.is_empty(), "{message}");
