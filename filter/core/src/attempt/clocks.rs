@@ -107,12 +107,10 @@ impl Attempt {
         }
     }
 
-    pub(super) fn check_clocks(&mut self, guard: &mut Guard, now: Instant) -> Vec<Action> {
-        let Some((_, clock)) = self.earliest().filter(|(due, _)| *due <= now) else {
-            return Vec::new();
-        };
+    pub(super) fn check_clocks(&mut self, guard: &mut Guard, now: Instant) -> Option<Action> {
+        let (_, clock) = self.earliest().filter(|(due, _)| *due <= now)?;
         let erring = self.answer.as_ref().is_some_and(|answer| answer.error_body.is_some());
-        let action = match clock {
+        match clock {
             Clock::Look => self.look(guard, now),
             _ if erring && self.phase == Phase::Held => Some(self.judge_error(guard, now)),
             Clock::Hold => Some(self.commit(guard, now, Vec::new())),
@@ -121,8 +119,7 @@ impl Attempt {
             Clock::Stall => self.expire(guard, now, Outcome::StallTimeout),
             Clock::Rate if self.kept_pace(now) => None,
             Clock::Rate => self.expire(guard, now, Outcome::SlowStream),
-        };
-        action.into_iter().collect()
+        }
     }
 
     /// Judges the rate window that has just ended, and starts the next.

@@ -250,16 +250,16 @@ impl Attempt {
     }
 
     /// Follows [`Guard::poll`].
-    pub fn wake(&mut self, guard: &mut Guard, now: Instant, wake: Wake) -> Vec<Action> {
-        let actions = match wake {
-            Wake::Slot(slot) => self.start(guard, now, slot).into_iter().collect(),
+    pub fn wake(&mut self, guard: &mut Guard, now: Instant, wake: Wake) -> Option<Action> {
+        let action = match wake {
+            Wake::Slot(slot) => self.start(guard, now, slot),
             Wake::Timer => {
                 self.timer = None;
                 self.check_clocks(guard, now)
             }
         };
         self.set_timer(guard);
-        actions
+        action
     }
 
     /// Tells the backend's health. An observed attempt is silent from where it would have been cut.

@@ -18,11 +18,10 @@ const REQUEST_IDS: [&str; 5] =
     ["request-id", "x-amzn-requestid", "apim-request-id", "x-goog-request-id", "x-request-id"];
 
 impl Attempt {
-    /// `unix_ms` is the wall clock, for dates in the headers.
     pub fn response_headers(
         &mut self,
         guard: &mut Guard,
-        (now, unix_ms): (Instant, u64),
+        now: Instant,
         headers: &Headers,
         origin: Origin,
         hold: Hold,
@@ -30,9 +29,7 @@ impl Attempt {
         let status = headers.number(":status").unwrap_or(502);
         self.timeline.status = Some(status);
         let action = match (self.phase, origin) {
-            (Phase::Sent, Origin::Backend) => {
-                self.begin_answer(guard, (now, unix_ms), headers, status, hold)
-            }
+            (Phase::Sent, Origin::Backend) => self.begin_answer(guard, now, headers, status, hold),
             (Phase::Sent, Origin::Proxy(cause)) if cause != Cause::Proxy => {
                 self.fail_to_connect(guard, now, cause, status)
             }
@@ -49,7 +46,7 @@ impl Attempt {
     fn begin_answer(
         &mut self,
         guard: &mut Guard,
-        (now, unix_ms): (Instant, u64),
+        now: Instant,
         headers: &Headers,
         status: u16,
         hold: Hold,
@@ -63,6 +60,8 @@ impl Attempt {
         answer.declines_retry = headers.text(crate::names::header::SHOULD_RETRY) == Some("false");
         self.note_headers(headers);
         if self.timeline.rate_limit.is_some() {
+            let unix_ms =
+                self.timeline.start_unix_ms.unwrap_or(0) + to_ms(now - self.arrived) as u64;
             let asks = matches!(status, 408 | 429 | 500..);
             let exhausted = throttle::exhausted_for(headers, unix_ms);
             answer.retry_after =

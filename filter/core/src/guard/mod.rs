@@ -52,10 +52,7 @@ impl Guard {
         seed: u64,
     ) -> Self {
         let space = Space::new(store, name);
-        let owner = space.value("owners").update(|count: &mut u64| {
-            *count += 1;
-            *count
-        });
+        let owner = space.next_number("owners");
         Self {
             ledger: Ledger::new(&space, owner),
             backends: Backends::new(&space, &config),

@@ -50,6 +50,14 @@ impl Space {
         Self { store, prefix: format!("{LAYOUT}/{plugin}/") }
     }
 
+    /// A number that no other caller gets for this name.
+    pub fn next_number(&self, name: &str) -> u64 {
+        self.value(name).update(|count: &mut u64| {
+            *count += 1;
+            *count
+        })
+    }
+
     pub fn value<T: Default>(&self, name: &str) -> Shared<T> {
         let (store, key) = (self.store.clone(), [&self.prefix, name].concat());
         Shared { store, key, copy: T::default(), version: ABSENT }

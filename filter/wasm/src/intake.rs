@@ -1,0 +1,161 @@
+//! The request side of a stream: held until the attempt dispatches it, and changed on its way.
+
+use proxy_wasm::types::{Action as Flow, MapType};
+use tokenclock_core::attempt::{Action, Change};
+use tokenclock_core::headers::Headers;
+use tokenclock_core::names::{Limit, header};
+use tokenclock_core::time::Instant;
+use tokenclock_core::wire::apply_edits;
+
+use crate::holding::{Holding, Watch};
+use crate::host;
+use crate::relay::Relay;
+use crate::stream::{Stream, Surroundings};
+
+/// Left free below Envoy's buffer limit, for what edits add.
+const HEADROOM: usize = 4 << 10;
+
+#[derive(Default)]
+pub struct Intake {
+    watch: Option<Watch>,
+    /// When the headers were let go for want of a body.
+    given_up: Option<Instant>,
+    has_length: bool,
+    too_large: bool,
+    ended: bool,
+    /// The headers have gone, but the body is kept to be edited.
+    keeps_body: bool,
+    /// Envoy matched a route by a backend header that the client sent, and will match again.
+    pub misrouted: bool,
+}
+
+impl Stream {
+    pub fn request_headers(
+        &mut self,
+        around: &mut Surroundings,
+        headers: &Headers,
+        end: bool,
+    ) -> Flow {
+        let length = headers.number::<u64>("content-length");
+        let most = around.guard.config.buffer_limit - HEADROOM;
+        self.intake = Intake {
+            has_length: length.is_some(),
+            too_large: length.is_some_and(|length| length > most as u64),
+            misrouted: headers.get(header::BACKEND).is_some(),
+            ended: end,
+            ..Intake::default()
+        };
+        self.learn_cluster(around);
+        if end {
+            self.attempt.request_body(&mut around.guard, around.now, &[], true);
+        } else if self.attempt.may_enforce() && !around.holding.is_off(around.now) {
+            if around.holding != Holding::On || headers.get("expect").is_some() {
+                self.intake.watch = Some(Watch::begin(around.now));
+                around.watched.push(self.id);
+            }
+            return self.request.hold_headers();
+        }
+        // Without the option, Envoy keeps a paused request's body itself, at any size.
+        if self.admit(around, true) { Flow::Continue } else { self.request.hold_headers() }
+    }
+
+    pub fn learn_cluster(&mut self, around: &mut Surroundings) {
+        if self.attempt.may_follow_route() {
+            let cluster = host::text_property("xds\0cluster_name");
+            if !cluster.is_empty() {
+                self.attempt.set_cluster(&mut around.guard, &cluster);
+            }
+        }
+    }
+
+    /// From a tick. Says whether the request is still watched.
+    pub fn check_watch(&mut self, around: &mut Surroundings) -> bool {
+        let gives_up = |watch: &mut Watch| watch.gives_up(around.now, &mut around.holding);
+        if self.intake.watch.take_if(gives_up).is_some() {
+            self.intake.given_up = Some(around.now);
+            if self.admit(around, true) {
+                self.request.open();
+            }
+        }
+        self.intake.watch.is_some()
+    }
+
+    /// `size` is `None` for trailers.
+    pub fn request_body(
+        &mut self,
+        around: &mut Surroundings,
+        size: Option<usize>,
+        end: bool,
+    ) -> Flow {
+        if matches!(self.relay, Relay::Replied(_)) {
+            return Flow::Pause;
+        }
+        let given_up = self.intake.given_up.take();
+        if self.request.holds_headers() {
+            (around.holding, self.intake.watch) = (Holding::On, None);
+        } else if let Some(given_up) = given_up {
+            around.holding.note_late_body(around.now, given_up);
+        }
+        let chunk = size.map(|size| self.request.take_in(size)).unwrap_or_default();
+        self.attempt.request_body(&mut around.guard, around.now, &chunk, end);
+        self.intake.ended = end;
+
+        // A body of unknown length is let go early, since its next chunk may be of any size.
+        let limit = around.guard.config.buffer_limit;
+        let most = if self.intake.has_length || end { limit - HEADROOM } else { limit / 4 };
+        let holding = self.request.holds_headers() || self.intake.keeps_body;
+        self.intake.too_large |= self.request.held() > most;
+        if holding && self.intake.too_large {
+            self.attempt.limit(Limit::RequestTooLarge);
+            self.intake.keeps_body = false;
+        } else if holding && !end {
+            return self.request.hold();
+        }
+        if self.request.holds_headers() {
+            if !self.admit(around, !self.intake.too_large) {
+                return if size.is_some() { self.request.hold() } else { Flow::Pause };
+            }
+        } else if self.intake.keeps_body {
+            self.edit_body(around);
+        }
+        self.request.pass(end)
+    }
+
+    /// Says whether the request may go on.
+    fn admit(&mut self, around: &mut Surroundings, can_wait: bool) -> bool {
+        match self.attempt.admit(&mut around.guard, around.now, can_wait) {
+            Some(Action::Dispatch(changes)) => {
+                self.prepare_request(around, changes);
+                true
+            }
+            Some(Action::Reply(reply)) => {
+                self.reply(&reply);
+                false
+            }
+            _ => false,
+        }
+    }
+
+    pub fn prepare_request(&mut self, around: &mut Surroundings, mut changes: Vec<Change>) {
+        if self.attempt.may_edit(&around.guard) {
+            if self.intake.too_large {
+                self.attempt.limit(Limit::RequestTooLarge);
+            } else if !self.intake.ended {
+                // The length will not be known before the headers have gone.
+                self.intake.keeps_body = true;
+                changes.push(Change::Remove("content-length"));
+            } else if self.edit_body(around) && self.intake.has_length {
+                changes.push(Change::Set("content-length", self.request.held().to_string()));
+            }
+        }
+        host::change_headers(MapType::HttpRequestHeaders, &changes);
+    }
+
+    /// Says whether the body has changed.
+    fn edit_body(&mut self, around: &Surroundings) -> bool {
+        let edits = self.attempt.edits(&around.guard);
+        let Some(len) = edits.last().map(|edit| edit.range.end) else { return false };
+        let start = self.request.read(0, len);
+        start.len() == len && self.request.replace(len, &apply_edits(&start, &edits))
+    }
+}
