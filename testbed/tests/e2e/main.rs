@@ -20,3 +20,4 @@ mod setups;
 mod soak;
 mod timelines;
 mod volume;
+mod streams;

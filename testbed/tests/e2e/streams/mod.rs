@@ -1,0 +1,16 @@
+//! Every stream arrives intact, over HTTP/1.1 and HTTP/2 on both sides of Envoy.
+
+mod dialects;
+mod exchange;
+mod intact;
+mod large;
+mod requests;
+mod sdks;
+
+#[allow(dead_code)]
+#[path = "../../../../filter/core/tests/wire/oracle.rs"]
+mod oracle;
+#[path = "../../../../filter/core/tests/wire/recordings.rs"]
+mod recordings;
+#[path = "../../../../filter/core/tests/wire/samples.rs"]
+mod samples;
