@@ -1,0 +1,56 @@
+//! Puts together a timeline that is spread over lines, as `jq` and cloud consoles print it.
+
+use super::extract::quote_of_version_key;
+
+/// No timeline is this long, so an object that is holds something else.
+const LONGEST: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Indented {
+    text: String,
+    open: Vec<Object>,
+}
+
+struct Object {
+    start: usize,
+    is_timeline: bool,
+}
+
+impl Indented {
+    /// Takes the next line. If that closes a timeline, returns it and the number of its lines.
+    pub fn push(&mut self, line: &str) -> Option<(String, u64)> {
+        let line = line.trim();
+        let opens = line.ends_with('{');
+        if self.open.is_empty() || self.text.len() + line.len() > LONGEST {
+            self.text.clear();
+            self.open.clear();
+        }
+        if line.is_empty() || (self.open.is_empty() && !opens) {
+            return None;
+        }
+        self.text.push_str(line);
+        self.text.push('\n');
+        let closed = if line.starts_with('}') { self.open.pop() } else { None };
+        if opens {
+            self.open.push(Object { start: self.text.len() - 2, is_timeline: false });
+        } else if let Some(object) = self.open.last_mut() {
+            object.is_timeline |= is_version_line(line);
+        }
+        let object = &self.text[closed.filter(|object| object.is_timeline)?.start..];
+        Some((object.to_owned(), object.lines().count() as u64))
+    }
+
+    /// Whether the line is the version of a timeline that is still open.
+    pub fn is_member(&self, line: &str) -> bool {
+        !self.open.is_empty() && is_version_line(line.trim())
+    }
+
+    /// Whether a timeline is still open.
+    pub fn is_cut(&self) -> bool {
+        self.open.iter().any(|object| object.is_timeline)
+    }
+}
+
+fn is_version_line(line: &str) -> bool {
+    line.strip_prefix("\"tokenclock").and_then(quote_of_version_key).is_some()
+}

@@ -1,0 +1,11 @@
+//! `tokenclock probe` and `tokenclock report`: causes planted in the mock, and both as a user runs them.
+
+mod baseline;
+mod logs;
+mod planted;
+mod probe;
+mod probe_errors;
+mod report;
+mod simulation;
+mod suggest;
+mod support;

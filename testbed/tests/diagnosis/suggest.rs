@@ -1,0 +1,64 @@
+//! `tokenclock report --suggest`.
+
+use serde_json::json;
+use tokenclock_core::config::Config;
+use tokenclock_core::timeline::Timeline;
+
+use crate::support::{Folder, failed, healthy, lines, paced};
+
+#[tokio::test]
+async fn the_output_is_a_configuration_with_an_allowance_for_input() {
+    let sized =
+        |n| Timeline { input_tokens: Some(n * 100), ..paced(n, 500.0 + n as f64 * 9.0, 100) };
+    let folder = Folder::new().with("log", lines((1..=100).map(sized)));
+    let output = folder.run("report log --suggest").await.succeeded();
+    Config::parse(output.stdout.as_bytes()).unwrap();
+    let deadlines = &output.json()["deadlines"];
+    assert_eq!(deadlines["first_token_per_1k_input"], "270ms");
+    assert_eq!((&deadlines["first_token"], &deadlines["stall"]), (&json!("1.5s"), &json!("2s")));
+    output.says("would have cut 0% of the healthy requests (0 of 100");
+}
+
+#[tokio::test]
+async fn it_says_how_many_healthy_requests_it_would_have_cut() {
+    let outliers = [paced(1000, 30e3, 100), Timeline { gap_max_ms: Some(9e3), ..healthy(1001) }];
+    let failures = (2000..2050).map(|n| failed(n, "first_token_timeout", 60e3));
+    let folder =
+        Folder::new().with("log", lines((0..398).map(healthy).chain(outliers).chain(failures)));
+    let output = folder.run("report log --suggest").await.succeeded();
+    output.says(
+        "cut 0.50% of the healthy requests (2 of 400 that completed; first_token: 1; stall: 1)",
+    );
+    output.says("50 attempts had timed out already").says("No cost of input was measured");
+}
+
+#[tokio::test]
+async fn each_model_gets_a_rule_whatever_its_name() {
+    let reasoning = |n| Timeline { model: Some("org/r1 (β)".into()), ..paced(n, 30e3, 100) };
+    let folder =
+        Folder::new().with("log", lines((0..50).map(healthy).chain((50..75).map(reasoning))));
+    let rules = &folder.json("report log --suggest").await["config"]["rules"];
+    let rule = |index: usize| {
+        (rules[index]["match"]["model"].as_str(), rules[index]["deadlines"]["first_token"].as_str())
+    };
+    assert_eq!([rule(0), rule(1)], [(Some("m"), Some("1s")), (Some("org/r1 (β)"), Some("90s"))]);
+}
+
+#[tokio::test]
+async fn a_cold_start_lengthens_model_load_and_not_the_first_token() {
+    let cold = Timeline { cold_start: Some(true), ..paced(0, 20e3, 100) };
+    let folder = Folder::new().with("log", lines([cold].into_iter().chain((1..40).map(healthy))));
+    let output = folder.run("report log --suggest").await.succeeded();
+    let deadlines = &output.json()["deadlines"];
+    assert_eq!(
+        (&deadlines["first_token"], &deadlines["model_load"]),
+        (&json!("1s"), &json!("60s"))
+    );
+    output.says("cold_after");
+}
+
+#[tokio::test]
+async fn failures_alone_give_no_suggestion() {
+    let folder = Folder::new().with("log", lines([failed(0, "upstream_error", 5.0)]));
+    folder.run("report log --suggest").await.refuses("no attempt completed");
+}
