@@ -36,7 +36,8 @@ fn holds_back(suspect: &Summary, other: &Summary) -> Option<String> {
     if theirs >= BATCHED * others {
         let delay = format::time(later.max(0.0));
         return Some(format!(
-            "its tokens come {theirs:.0} at a time, against {others:.0}, and the first is {delay} later"
+            "its tokens come {theirs:.0} at a time, against {others:.0}, and the first is \
+             {delay} later"
         ));
     }
     // A mere delay moves the end as much as the start. A buffer lets go, and catches up.

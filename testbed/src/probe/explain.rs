@@ -107,7 +107,8 @@ pub fn failure(reply: &Reply, target: &Target) -> String {
             "{name} wants an API key ({status}). Put it in {variable}, or see --api-key-env."
         ),
         (_, 404 | 405) => format!(
-            "{url} was not found ({status}). The URL should be the API's base, which often ends in /v1."
+            "{url} was not found ({status}). The URL should be the API's base, which often ends \
+             in /v1."
         ),
         (Ending::HttpError(_), _) => match error_kind(reply) {
             Some(ErrorKind::Loading) => format!(
@@ -127,7 +128,8 @@ pub fn failure(reply: &Reply, target: &Target) -> String {
         _ if !is_stream(reply) => {
             let kind = reply.header("content-type").unwrap_or("no content type");
             return format!(
-                "{url} answered with {kind}, not a stream of tokens. Is it an OpenAI-compatible API that streams?"
+                "{url} answered with {kind}, not a stream of tokens. Is it an OpenAI-compatible \
+                 API that streams?"
             );
         }
         (Ending::ErrorEvent(_), _) => format!("{name} sent an error in its stream."),
@@ -141,13 +143,15 @@ fn no_response(reply: &Reply, why: &str, target: &Target) -> String {
     let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
     if is_refused(reply) {
         format!(
-            "nothing is listening at {name}. Check the port; if the server is still starting, --cold waits for it."
+            "nothing is listening at {name}. Check the port; if the server is still starting, \
+             --cold waits for it."
         )
     } else if says(&["dns error"]) {
         format!("the host of {name} has no address. Check its spelling.")
     } else if says(&["certificate"]) {
         format!(
-            "the certificate of {name} is not trusted; SSL_CERT_FILE can name your own authority's ({why})."
+            "the certificate of {name} is not trusted; SSL_CERT_FILE can name your own \
+             authority's ({why})."
         )
     } else if says(&["corrupt message", "invalidcontenttype", "handshake"]) {
         format!("{name} does not answer in TLS. Try http:// ({why}).")

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::value_parser;
 use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::{Map, Value};
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,13 +41,13 @@ pub struct Args {
     #[arg(short, long)]
     model: Option<String>,
     /// Requests to each URL, in each round
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 40, value_parser = value_parser!(u32).range(1..))]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 40, value_parser = count)]
     requests: u32,
     /// Output tokens for each request
-    #[arg(long, value_name = "N", default_value_t = 120, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 120, value_parser = count)]
     max_tokens: u32,
     /// Requests in flight at once
-    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = count)]
     concurrency: u32,
     /// Start this many requests a second, however many are in flight
     #[arg(long, value_name = "PER_SECOND", conflicts_with = "concurrency", value_parser = rate)]
@@ -56,7 +55,8 @@ pub struct Args {
     /// Prompts to use in turn: one to a line, or JSON with "prompt" or "messages"
     #[arg(long, value_name = "FILE", conflicts_with = "sweep")]
     prompts: Option<PathBuf>,
-    /// Fit the first token's slope over these input sizes, in tokens [without a value: 128,512,1024,1792]
+    /// Fit the first token's slope over these input sizes, in tokens [without a value:
+    /// 128,512,1024,1792]
     #[arg(long, value_name = "SIZES", num_args = 0..=1, value_delimiter = ',', value_parser = size)]
     #[arg(default_missing_value = "128,512,1024,1792")]
     sweep: Vec<u64>,
@@ -67,7 +67,7 @@ pub struct Args {
     #[arg(long, value_name = "INTERVAL", value_parser = duration)]
     every: Option<Duration>,
     /// Stop after this many rounds
-    #[arg(long, value_name = "N", requires = "every", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", requires = "every", value_parser = count)]
     rounds: Option<u32>,
     /// Write a timeline for each request, for `tokenclock report`
     #[arg(short, long, value_name = "FILE")]
@@ -82,11 +82,19 @@ pub struct Args {
     #[arg(short = 'H', long, value_name = "NAME: VALUE", value_parser = target::header)]
     header: Vec<(HeaderName, HeaderValue)>,
     /// Fields to set in each request, such as '{"ignore_eos": true}'; null removes one
-    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    #[arg(long, value_name = "JSON", value_parser = fields)]
     extra_body: Option<Map<String, Value>>,
     /// Give up on a request after this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     timeout: Duration,
+}
+
+fn count(text: &str) -> Result<u32> {
+    text.parse().ok().filter(|count| *count > 0).context("expected a whole number above zero")
+}
+
+fn fields(text: &str) -> Result<Map<String, Value>> {
+    Ok(serde_json::from_str(text)?)
 }
 
 fn rate(text: &str) -> Result<f64> {
@@ -157,12 +165,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Some(model) => model.clone(),
         None => targets[0].only_model().await?,
     };
-    let mut fields = Map::from_iter([
+    let mut body = Map::from_iter([
         ("model".into(), model.as_str().into()),
         ("max_tokens".into(), args.max_tokens.into()),
     ]);
-    fields.extend(args.extra_body.clone().unwrap_or_default());
-    let sender = Arc::new(Sender::new(targets, prompts, args.timeout, fields));
+    body.extend(args.extra_body.clone().unwrap_or_default());
+    let sender = Arc::new(Sender::new(targets, prompts, args.timeout, body));
 
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

@@ -72,7 +72,8 @@ fn user(text: &str) -> Value {
 }
 
 fn parse(text: &str, named_json: bool) -> Result<Vec<Value>> {
-    // A line of text may start with a bracket too, as in "[INST]" or "{name}", but not with a quote after it.
+    // A line of text may start with a bracket too, as in "[INST]" or "{name}", but not with a quote
+    // after it.
     let start = text.trim_start();
     let looks_like_json = start.starts_with(['{', '['])
         && start.trim_start_matches(['{', '[', ' ', '\t', '\r', '\n']).starts_with('"');
@@ -115,7 +116,8 @@ fn messages(value: &Value) -> Result<Value> {
         {
             Some(inner) => messages(inner),
             None => bail!(
-                "expected a string, or an object with \"prompt\" or with \"messages\" that each have a \"role\""
+                "expected a string, or an object with \"prompt\" or with \"messages\" that each \
+                 have a \"role\""
             ),
         },
     }

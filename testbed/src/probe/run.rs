@@ -100,7 +100,8 @@ impl<'a> Run<'a> {
         let all = self.args.requests as usize * sides;
         let (mut running, mut sent) = (JoinSet::new(), 0);
         while sent < all || !running.is_empty() {
-            // At a fixed rate, arrivals do not wait for answers: a slow server must not thin its own load.
+            // At a fixed rate, arrivals do not wait for answers: a slow server must not thin its
+            // own load.
             let due = start
                 + self
                     .args

@@ -79,7 +79,8 @@ impl Sender {
         Measurement { target, reply, timeline }
     }
 
-    /// Like [`Self::measure`], but waits for a server that is starting, and counts that as model load.
+    /// Like [`Self::measure`], but waits for a server that is starting, and counts that as model
+    /// load.
     pub async fn measure_cold(
         &self,
         target: usize,

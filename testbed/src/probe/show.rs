@@ -109,8 +109,8 @@ fn verdict(summary: &Summary) -> String {
     );
     match summary.figures.verdict {
         Verdict::Stable => format!(
-            "Stable: the median CV is under {STABLE_CV}. {over} A full batch is steady too, so also compare the mean gap \
-             with the idle server's."
+            "Stable: the median CV is under {STABLE_CV}. {over} A full batch is steady too, so \
+             also compare the mean gap with the idle server's."
         ),
         Verdict::Borderline => {
             format!("Borderline: the median CV is between {STABLE_CV} and {LOADED_CV}. {over}")

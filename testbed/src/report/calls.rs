@@ -20,7 +20,8 @@ impl Call {
     pub fn join(attempts: Vec<Timeline>) -> Vec<Self> {
         let mut calls: Vec<Self> = Vec::new();
         for attempt in attempts {
-            // A client may use one request id for many calls, so a number seen before starts another.
+            // A client may use one request id for many calls, so a number seen before starts
+            // another.
             let fits = |call: &&mut Self| {
                 call.0.iter().all(|t| same_call(t, &attempt) && t.attempt != attempt.attempt)
             };

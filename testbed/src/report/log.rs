@@ -107,7 +107,8 @@ impl Log {
         self.spans.iter().copied().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
     }
 
-    /// The time that some file covers. Replicas' logs overlap, and separate runs have pauses between them.
+    /// The time that some file covers. Replicas' logs overlap, and separate runs have pauses
+    /// between them.
     pub fn covered_ms(&self) -> Option<f64> {
         let mut spans = self.spans.clone();
         spans.sort_unstable();

@@ -54,7 +54,8 @@ pub struct Args {
     /// Compare with the timelines from before a change; may be repeated
     #[arg(long, value_name = "FILE")]
     baseline: Vec<PathBuf>,
-    /// Print a filter configuration that fits the measurements, and on standard error what it would have cut
+    /// Print a filter configuration that fits the measurements, and on standard error what it would
+    /// have cut
     #[arg(long, conflicts_with_all = ["html", "request", "baseline"])]
     suggest: bool,
     /// Keep only this segment, such as tenant=acme; may be repeated
@@ -147,8 +148,8 @@ impl Args {
         let tally = reader.tally;
         if tally.timelines == 0 {
             let names: Vec<_> = files.iter().map(|file| crate::document::name(file)).collect();
-            let hint = "Timelines come from `tokenclock probe --out FILE`, and from an access log with \
-                        %FILTER_STATE(wasm.tokenclock:PLAIN)% in its format.";
+            let hint = "Timelines come from `tokenclock probe --out FILE`, and from an access \
+                        log with %FILTER_STATE(wasm.tokenclock:PLAIN)% in its format.";
             let why = format::printable(tally.problems.first().map_or(hint, String::as_str));
             bail!("no timeline in {}. {} {why}", names.join(", "), summary::skipped(&tally));
         }

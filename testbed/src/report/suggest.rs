@@ -208,14 +208,18 @@ impl Suggestion {
             .collect();
         let sampled = if self.healthy < log.all.completed { " in a random sample" } else { "" };
         let verdict = format!(
-            "These deadlines would have cut {} of the healthy requests ({} of {} that completed{sampled}{causes}).",
+            "These deadlines would have cut {} of the healthy requests ({} of {} that \
+             completed{sampled}{causes}).",
             share(cut, self.healthy),
             format::count(cut),
             format::count(self.healthy)
         );
         let any = |test: fn(&Timeline) -> bool| log.sample.iter().any(test);
         let cautions = [
-            (self.healthy < 300, format!("{} cannot show the rare slow ones.", counted(self.healthy, "request"))),
+            (
+                self.healthy < 300,
+                format!("{} cannot show the rare slow ones.", counted(self.healthy, "request")),
+            ),
             (
                 !any(|t| t.rule.is_some()),
                 "They fit the load that was probed, and a busier server is slower. Run them with \
@@ -224,21 +228,27 @@ impl Suggestion {
             ),
             (
                 self.top.first_token.is_some() && self.top.per_1k_input.is_none(),
-                "No cost of input was measured, so a longer prompt than these may be cut. Add the timelines of \
-                 `probe --sweep`."
+                "No cost of input was measured, so a longer prompt than these may be cut. Add \
+                 the timelines of `probe --sweep`."
                     .into(),
             ),
             (
                 log.all.timeouts > 0,
-                format!("{} had timed out already, and how long they needed is unobserved.", counted(log.all.timeouts, "attempt")),
+                format!(
+                    "{} had timed out already, and how long they needed is unobserved.",
+                    counted(log.all.timeouts, "attempt")
+                ),
             ),
             (
                 any(|t| t.cold_start == Some(true) && t.first_token_ms.is_some()),
-                "Cold starts are left out of `first_token`. Set the backend's `cold_after`, so that they get \
-                 `model_load` as well."
+                "Cold starts are left out of `first_token`. Set the backend's `cold_after`, so \
+                 that they get `model_load` as well."
                     .into(),
             ),
-            (any(Attempt::was_buffered), "Some streams were buffered, so their first token is really their end.".into()),
+            (
+                any(Attempt::was_buffered),
+                "Some streams were buffered, so their first token is really their end.".into(),
+            ),
         ];
         let cautions =
             cautions.into_iter().filter_map(|(applies, caution)| applies.then_some(caution));

@@ -86,6 +86,9 @@ pub fn card(finding: &Finding, earliest: bool) -> Block {
         let name = format!("{} {}", segment.dimension, format::name(&segment.value));
         ("Mostly in", format!("{name}: {inside} of its attempts, against {outside} of the others."))
     }));
+    facts.extend(finding.period.iter().map(|[from, to]| {
+        ("When", if from == to { from.clone() } else { format!("{from} to {to}") })
+    }));
     facts.extend(finding.example.iter().map(|id| ("Worst", format::name(id))));
     facts.push(("Next check", finding.next_check.into()));
     Block::Card(format!("{lead}: {} ({certainty})", finding.cause.title()), facts)

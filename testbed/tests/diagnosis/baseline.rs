@@ -34,7 +34,8 @@ async fn the_same_work_done_faster_is_a_gain() {
 async fn shedding_half_the_calls_is_not_a_gain() {
     let shed = |n| if n % 2 == 0 { fast(n) } else { failed(n, "queue_timeout", 50.0) };
     let output = folder(slow, shed).run("report after --baseline before").await.succeeded();
-    output.says("Not a gain").says("Calls completed: 100% → 50%").says("attempts timed out 0% 50%");
+    output.says("Not a gain").says("Calls completed: 100% → 50%");
+    output.says("attempts timed out 0% 50%");
     output.says("first token, from arrival 2.00 s → 200 ms");
 }
 

@@ -1,4 +1,5 @@
-//! `tokenclock probe` and `tokenclock report`: causes planted in the mock, and both as a user runs them.
+//! `tokenclock probe` and `tokenclock report`: causes planted in the mock, and both as a user runs
+//! them.
 
 mod baseline;
 mod logs;

@@ -43,6 +43,7 @@ fn queueing_is_measured_if_the_server_reports_prefill_and_otherwise_inferred() {
         let diagnosis = diagnose(simulate(&profile, &calm_then_burst(20)));
         assert_eq!(named(&diagnosis), [(BackendQueue, certainty)]);
         assert_eq!(diagnosis.findings[0].attempts, 18);
+        assert_eq!(diagnosis.findings[0].period.as_ref().unwrap()[0], "2027-01-15T08:10:00Z");
         assert_eq!(admits(&diagnosis, "both are unobserved"), !reports_prefill);
     }
 }

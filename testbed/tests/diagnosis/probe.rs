@@ -1,4 +1,5 @@
-//! `tokenclock probe` against the mock, in real time. Margins are wide, since the machine may be busy.
+//! `tokenclock probe` against the mock, in real time. Margins are wide, since the machine may be
+//! busy.
 
 use std::time::Duration;
 

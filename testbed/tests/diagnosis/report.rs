@@ -63,10 +63,16 @@ async fn every_dimension_is_a_segment_and_a_filter() {
     };
     let folder = Folder::new().with("log", lines((0..7).map(healthy).chain((7..10).map(other))));
     let segments = &folder.json("report log").await["segments"];
-    for only in "backend=b model=n tenant=acme region=eu input-size=4k-16k streaming=no cache=hit cold-start=yes".split(' ') {
+    let filters = "backend=b model=n tenant=acme region=eu input-size=4k-16k streaming=no \
+                   cache=hit cold-start=yes";
+    for only in filters.split(' ') {
         let (dimension, value) = only.split_once('=').unwrap();
         let segment = &segments[dimension][value];
-        assert_eq!((&segment["attempts"], &segment["first_token_ms"]["p50"]), (&json!(3), &json!(900.0)), "{only}");
+        assert_eq!(
+            (&segment["attempts"], &segment["first_token_ms"]["p50"]),
+            (&json!(3), &json!(900.0)),
+            "{only}"
+        );
         assert_eq!(folder.json(&format!("report log --only {only}")).await["all"], *segment);
     }
 }

@@ -26,53 +26,62 @@ impl Cause {
     pub fn next_check(self) -> &'static str {
         match self {
             Self::Retries => {
-                "See why the first attempts failed: the outcomes, then `--request ID` on a slow call."
+                "See why the first attempts failed: the outcomes, then `--request ID` on a slow \
+                 call."
             }
             Self::ColdStart => {
-                "Look for a restart or a scale from zero in the server's log at that time. Keep a replica warm, or \
-                 set the backend's `cold_after`, so that `model_load` covers the wait."
+                "Look for a restart or a scale from zero in the server's log at that time. Keep \
+                 a replica warm, or set the backend's `cold_after`, so that `model_load` covers \
+                 the wait."
             }
             Self::FilterQueue => {
-                "Compare `max_concurrent` and `max_per_tenant` with what the server can run at once. If they are \
-                 right, there is more work than capacity."
+                "Compare `max_concurrent` and `max_per_tenant` with what the server can run at \
+                 once. If they are right, there is more work than capacity."
             }
             Self::BackendQueue => {
-                "Check the server's waiting requests (vLLM: num_requests_waiting; llama.cpp: requests_deferred). Set \
-                 `max_concurrent` to its slots, so that the queue is in the filter, where it has a deadline."
+                "Check the server's waiting requests (vLLM: num_requests_waiting; llama.cpp: \
+                 requests_deferred). Set `max_concurrent` to its slots, so that the queue is in \
+                 the filter, where it has a deadline."
             }
             Self::LateFirstToken => {
-                "Have the server report its prefill time (vLLM: --enable-per-request-metrics), or set \
-                 `max_concurrent` to its slots, so that the queue is in the filter, where it is measured."
+                "Have the server report its prefill time (vLLM: --enable-per-request-metrics), \
+                 or set `max_concurrent` to its slots, so that the queue is in the filter, where \
+                 it is measured."
             }
             Self::LongPrompts => {
-                "Find who sends them, and whether they share a prefix that the server could cache. Allow for them \
-                 with `first_token_per_1k_input`; `probe --sweep` measures it."
+                "Find who sends them, and whether they share a prefix that the server could \
+                 cache. Allow for them with `first_token_per_1k_input`; `probe --sweep` measures \
+                 it."
             }
             Self::SlowPrefill => {
-                "See whether several prompts were prefilled at once, and compare with `probe --sweep` on the idle server."
+                "See whether several prompts were prefilled at once, and compare with `probe \
+                 --sweep` on the idle server."
             }
             Self::Buffering => {
-                "Probe the server and each proxy side by side: `tokenclock probe DIRECT_URL PROXY_URL`. Turn off \
-                 response buffering and compression on the hop that differs."
+                "Probe the server and each proxy side by side: `tokenclock probe DIRECT_URL \
+                 PROXY_URL`. Turn off response buffering and compression on the hop that \
+                 differs."
             }
             Self::PrefillContention => {
-                "Look for long prompts on the same backend at those times. Lower the server's prefill chunk (vLLM: \
-                 --max-num-batched-tokens), or send long prompts elsewhere. A lossy network looks the same."
+                "Look for long prompts on the same backend at those times. Lower the server's \
+                 prefill chunk (vLLM: --max-num-batched-tokens), or send long prompts elsewhere. \
+                 A lossy network looks the same."
             }
             Self::DecodeContention => {
-                "Lower `max_concurrent` or the server's batch size, or add a replica. CV does not show this; \
-                 `max_slowdown` is the signal that routes around it."
+                "Lower `max_concurrent` or the server's batch size, or add a replica. CV does \
+                 not show this; `max_slowdown` is the signal that routes around it."
             }
             Self::SlowTokens => {
-                "Check the server's running requests at those times, for traffic that this log lacks, and probe it \
-                 when idle."
+                "Check the server's running requests at those times, for traffic that this log \
+                 lacks, and probe it when idle."
             }
             Self::Stalls => {
-                "Look in the server's log for preemption, a full KV cache or a crash at those times."
+                "Look in the server's log for preemption, a full KV cache or a crash at those \
+                 times."
             }
             Self::LongOutputs => {
-                "The length is the cost, so a faster queue will not help. Check the prompts and the reasoning \
-                 effort, or cap the length with `max_output_tokens`."
+                "The length is the cost, so a faster queue will not help. Check the prompts and \
+                 the reasoning effort, or cap the length with `max_output_tokens`."
             }
             Self::SlowWholeCall => {
                 "Stream some of these calls, or probe the server, to see their stages."

@@ -8,7 +8,7 @@ use super::{Case, Cause, Certainty, Segment};
 use crate::report::attempt::Attempt;
 use crate::report::cohort::{Dimension, UNOBSERVED};
 use crate::report::format::{self, observed_time};
-use crate::report::stats::{mean, median};
+use crate::report::stats::{mean, median, quantile};
 
 pub struct Evidence<'a> {
     pub affected: Vec<&'a Case<'a>>,
@@ -42,7 +42,8 @@ impl Evidence<'_> {
             .filter(|(affected, others)| *affected >= 1.5 * others && *affected >= others + 1.0)
     }
 
-    /// The cause as far as the evidence narrows it, how sure that is, and the figures, which are medians.
+    /// The cause as far as the evidence narrows it, how sure that is, and the figures, which are
+    /// medians.
     pub fn weigh(&self, cause: Cause) -> (Cause, Certainty, String) {
         use Certainty::{Inferred, Measured, Undecidable};
         let measured_if =
@@ -77,7 +78,8 @@ impl Evidence<'_> {
                 (
                     certainty,
                     format!(
-                        "The backend {how}. The first token took {wait}, against {normal_wait} when warm."
+                        "The backend {how}. The first token took {wait}, against {normal_wait} \
+                         when warm."
                     ),
                 )
             }
@@ -97,8 +99,8 @@ impl Evidence<'_> {
             Cause::BackendQueue => {
                 let queue = self.time(|case| case.attempt.backend_queue_ms);
                 let text = format!(
-                    "The first token took {wait}. The server reports {prefill} of prefill, which leaves {queue} for \
-                     its queue and the network."
+                    "The first token took {wait}. The server reports {prefill} of prefill, which \
+                     leaves {queue} for its queue and the network."
                 );
                 (Measured, text)
             }
@@ -107,7 +109,8 @@ impl Evidence<'_> {
                     format!("They waited {wait} for a first token, where normal is {normal_wait}.");
                 if let Some((theirs, others)) = self.busier(|case| case.ahead) {
                     let load = format!(
-                        "They had {theirs:.1} requests ahead of them, and the other attempts {others:.1}."
+                        "They had {theirs:.1} requests ahead of them, and the other attempts \
+                         {others:.1}."
                     );
                     return (
                         Cause::BackendQueue,
@@ -116,8 +119,9 @@ impl Evidence<'_> {
                     );
                 }
                 let text = format!(
-                    "{late} Their prompts have {input} uncached tokens, and a usual one {usual_input}. Backend queue \
-                     and prefill are unobserved, and this log shows no higher load at those times."
+                    "{late} Their prompts have {input} uncached tokens, and a usual one \
+                     {usual_input}. Backend queue and prefill are unobserved, and this log shows \
+                     no higher load at those times."
                 );
                 (Undecidable, text)
             }
@@ -125,18 +129,21 @@ impl Evidence<'_> {
                 let usual = self.time(|case| case.norm.first_token_ms);
                 let slope = self.typical(|case| Some(case.norm.line?.ms_per_1k_input));
                 let slope = slope
-                    .map(|ms| format!(" Each 1,000 tokens add {}.", format::time(ms)))
+                    .map(|ms| {
+                        format!(" With no queue, each 1,000 tokens add {}.", format::time(ms))
+                    })
                     .unwrap_or_default();
                 let text = format!(
-                    "Prompts of {input} uncached tokens waited {wait} for a first token; one of {usual_input} needs \
-                     {usual}.{slope}"
+                    "Prompts of {input} uncached tokens waited {wait} for a first token; one of \
+                     {usual_input} needs {usual}.{slope}"
                 );
                 (measured_if(|t| t.prefill_ms.is_some()), text)
             }
             Cause::SlowPrefill => (
                 Measured,
                 format!(
-                    "The server reports {prefill} of prefill for {input} tokens; normal is {normal_wait}."
+                    "The server reports {prefill} of prefill for {input} tokens; normal is \
+                     {normal_wait}."
                 ),
             ),
             Cause::Buffering => {
@@ -155,7 +162,8 @@ impl Evidence<'_> {
             }
             Cause::PrefillContention => {
                 let text = format!(
-                    "Tokens came unevenly: CV {cv}, with pauses of {longest_gap} and a mean gap of {gap}."
+                    "Tokens came unevenly: CV {cv}, with pauses of {longest_gap} and a mean gap \
+                     of {gap}."
                 );
                 (
                     Inferred,
@@ -168,11 +176,13 @@ impl Evidence<'_> {
                 );
                 if let Some((theirs, others)) = self.busier(|case| case.beside) {
                     let load = format!(
-                        "They ran beside {theirs:.1} streams, and the other attempts beside {others:.1}."
+                        "They ran beside {theirs:.1} streams, and the other attempts beside \
+                         {others:.1}."
                     );
                     return (Cause::DecodeContention, Inferred, format!("{slow} {load}"));
                 }
-                let text = "Decode contention looks like this, but this log shows no more streams at those times.";
+                let text = "Decode contention looks like this, but this log shows no more \
+                            streams at those times.";
                 (Undecidable, format!("{slow} {text}"))
             }
             Cause::Stalls => {
@@ -192,7 +202,8 @@ impl Evidence<'_> {
             }
             Cause::SlowWholeCall => {
                 let text = format!(
-                    "They took {wait} for {output} tokens, over three times the normal time per token."
+                    "They took {wait} for {output} tokens, over three times the normal time per \
+                     token."
                 );
                 (
                     Undecidable,
@@ -226,7 +237,18 @@ impl Evidence<'_> {
         )
     }
 
-    /// The segments that hold most of the affected attempts, and are hit far more often than the rest.
+    /// The Unix milliseconds between which most began, if few of the others did.
+    pub fn period(&self) -> Option<[u64; 2]> {
+        let start = |case: &&Case| Some(case.attempt.start_unix_ms? as f64);
+        let at = |q| quantile(self.affected.iter().filter_map(start), q);
+        let period = at(0.05)?..=at(0.95)?;
+        let others = self.others.iter().filter_map(start).filter(|at| period.contains(at));
+        (others.count() * 2 < self.others.len())
+            .then(|| [*period.start() as u64, *period.end() as u64])
+    }
+
+    /// The segments that hold most of the affected attempts, and are hit far more often than the
+    /// rest.
     pub fn concentrations(&self) -> Vec<Segment> {
         let concentration = |dimension: Dimension| {
             let mut counts: BTreeMap<&str, usize> = BTreeMap::new();

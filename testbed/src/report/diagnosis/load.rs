@@ -60,7 +60,8 @@ impl<'a> Load<'a> {
         Self { backends, weight: log.sample_weight() }
     }
 
-    /// The requests that were in flight at its dispatch, and of those the ones that were served first.
+    /// The requests that were in flight at its dispatch, and of those the ones that were served
+    /// first.
     pub fn ahead(&self, t: &'a Timeline) -> Option<f64> {
         let (backend, (dispatch, first_token, _)) =
             (self.backends.get(&t.backend.as_deref())?, moments(t)?);

@@ -1,7 +1,8 @@
 //! Names the abnormal waits in a log, the earliest first.
 //!
 //! Each attempt is compared with what is normal for its model, stage by stage. A cause that enough
-//! attempts show becomes a finding, and the rest of the log then says how sure it is, and whom it hits.
+//! attempts show becomes a finding, and the rest of the log then says how sure it is, and whom it
+//! hits.
 
 mod advice;
 mod cause;
@@ -26,6 +27,8 @@ use super::log::Log;
 const FEWEST: usize = 3;
 const LEAST_SHARE: f64 = 0.01;
 const LEAST_SHARE_OF_SEGMENT: f64 = 0.25;
+/// Failures need no comparison to be abnormal, so fewer of them count.
+const LEAST_SHARE_OF_FAILURES: f64 = 0.001;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +52,8 @@ pub struct Finding {
     pub share_of_time: f64,
     pub evidence: String,
     pub concentrated_in: Vec<Segment>,
+    /// When nine in ten of them began, if most of the log lies outside that time.
+    pub period: Option<[String; 2]>,
     /// The id of the request that lost most.
     pub example: Option<String>,
     pub next_check: &'static str,
@@ -129,7 +134,9 @@ impl<'a> Examiner<'a> {
         let lost_ms: f64 = cases.iter().filter_map(|case| case.lost_to(cause)).sum();
         let share_of_time = (lost_ms / all_ms.max(1.0)).min(1.0);
         let concentrated_in = evidence.concentrations();
-        let common = share_of_attempts >= LEAST_SHARE
+        let fails = matches!(cause, Cause::Retries | Cause::Stalls | Cause::Failures);
+        let least_share = if fails { LEAST_SHARE_OF_FAILURES } else { LEAST_SHARE };
+        let common = share_of_attempts >= least_share
             || concentrated_in.iter().any(|segment| segment.share >= LEAST_SHARE_OF_SEGMENT);
         // A backend starts once, so a single attempt is all that may show it.
         let single_start =
@@ -148,6 +155,7 @@ impl<'a> Examiner<'a> {
             share_of_time: round(share_of_time),
             evidence: text,
             concentrated_in,
+            period: evidence.period().map(|period| period.map(format::date)),
             example: worst.request_id.clone().or_else(|| worst.call_id.clone()),
             next_check: cause.next_check(),
         })
@@ -160,29 +168,43 @@ impl<'a> Examiner<'a> {
             cases.iter().filter(|case| case.attempt.streaming == Some(false)).count() as u64;
         let unsplit = format::share(streams.saturating_sub(split), streams);
         let questions = [
-            (cases.len() < 20, format!("Much at all, from {}.", format::counted(cases.len() as u64, "attempt"))),
+            (
+                cases.len() < 20,
+                format!(
+                    "What is normal, from only {}.",
+                    format::counted(cases.len() as u64, "attempt")
+                ),
+            ),
             (
                 !self.has_baseline,
-                "Whether all requests are slow alike: normal here is this log's own best. `--baseline` compares with \
-                 a good period."
+                "Whether all requests are slow alike: normal here is this log's own best. \
+                 `--baseline` compares with a good period."
                     .into(),
             ),
             (
                 split * 2 < streams,
-                format!("Backend queue from prefill: both are unobserved in {unsplit} of the streams, whose server reports no prefill time."),
+                format!(
+                    "Backend queue from prefill: both are unobserved in {unsplit} of the \
+                     streams, whose server reports no prefill time."
+                ),
             ),
             (
                 streams > 0 && cases.iter().all(|case| case.norm.line.is_none()),
-                "What a longer prompt costs: input sizes are too much alike, or unobserved. `probe --sweep` measures it."
+                "What a longer prompt costs: input sizes are too much alike, or unobserved. \
+                 `probe --sweep` measures it."
                     .into(),
             ),
             (
                 whole > 0,
-                format!("First token and gaps in the {} of attempts that were not streamed.", format::share(whole, cases.len() as u64)),
+                format!(
+                    "First token and gaps in the {} of attempts that were not streamed.",
+                    format::share(whole, cases.len() as u64)
+                ),
             ),
             (
                 cases.iter().any(|case| case.attempt.rule.is_some()),
-                "What happens between the filter and its clients, such as a proxy that buffers. `probe` with two URLs shows it."
+                "What happens between the filter and its clients, such as a proxy that buffers. \
+                 `probe` with two URLs shows it."
                     .into(),
             ),
         ];

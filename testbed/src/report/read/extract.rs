@@ -10,7 +10,8 @@ pub type Found = Result<Timeline, String>;
 
 pub const CUT: &str = "the timeline is cut short";
 const KEY: &str = "tokenclock";
-/// Strings inside strings: Envoy's JSON log, a container runtime's, a collector's, and one to spare.
+/// Strings inside strings: Envoy's JSON log, a container runtime's, a collector's, and one to
+/// spare.
 const DEEPEST: u8 = 4;
 /// How many opening brackets of a line are tried as the start of its JSON.
 const MOST_STARTS: usize = 8;
@@ -58,8 +59,9 @@ impl Extractor {
             };
             from = from.max(start + used);
         }
-        if reordered {
-            // What was found before the key may be a look-alike inside one of the timeline's strings.
+        // What was found so far may be a look-alike, inside a string of a reordered timeline.
+        let only_damage = found.len() > before && found[before..].iter().all(Result::is_err);
+        if reordered || only_damage {
             let whole = self.search_whole(text, depth);
             if !whole.is_empty() {
                 found.splice(before.., whole);

@@ -20,7 +20,8 @@ use self::pretty::Indented;
 
 /// A longer line is read in pieces, which costs the timeline that lies across a cut.
 const LONGEST_LINE: u64 = 32 << 20;
-/// A timeline that is logged twice, to the access log and to Envoy's own, is at most this far apart.
+/// A timeline that is logged twice, to the access log and to Envoy's own, is at most this far
+/// apart.
 const REPEAT_WINDOW: usize = 100_000;
 const MOST_PROBLEMS: usize = 5;
 const GZIP: &[u8] = b"\x1f\x8b";

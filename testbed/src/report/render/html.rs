@@ -13,9 +13,8 @@ const STYLE: &str = include_str!("page.css");
 
 pub fn render(blocks: &[Block]) -> String {
     let body: String = blocks.iter().map(|block| element(block) + "\n").collect();
-    format!(
-        "{DOCTYPE}\n{HEAD}\n<style>\n{STYLE}</style></head><body>\n<h1>tokenclock report</h1>\n{body}</body></html>\n"
-    )
+    let head = format!("{DOCTYPE}\n{HEAD}\n<style>\n{STYLE}</style></head>");
+    format!("{head}<body>\n<h1>tokenclock report</h1>\n{body}</body></html>\n")
 }
 
 /// An element that holds only text. Every word on the page, outside the plots, comes through here.

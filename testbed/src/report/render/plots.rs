@@ -6,6 +6,7 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 use tokenclock_core::names::Outcome;
 use tokenclock_core::timeline::Timeline;
 
@@ -27,7 +28,8 @@ const COLORS: [RGBColor; 7] = [
 ];
 const INK: RGBColor = RGBColor(60, 70, 85);
 const GRID: RGBColor = RGBColor(232, 236, 240);
-const SIZE: (u32, u32) = (540, 280);
+const WIDTH: u32 = 540;
+const HEIGHT: u32 = 280;
 const BINS: usize = 40;
 const TIME_BINS: f64 = 80.0;
 const MOST_DOTS: usize = 1500;
@@ -47,7 +49,8 @@ pub struct Plot {
 struct Axis<'a> {
     title: &'a str,
     range: (f64, f64),
-    label: &'a dyn Fn(&f64) -> String,
+    /// None if the caller draws the ticks.
+    label: Option<&'a dyn Fn(&f64) -> String>,
 }
 
 pub fn plots(log: &Log) -> Result<Vec<Plot>> {
@@ -67,10 +70,15 @@ pub fn plots(log: &Log) -> Result<Vec<Plot>> {
     ])
 }
 
-fn plot(title: &str, has_data: bool, draw: impl FnOnce(&Canvas) -> Result<()>) -> Result<Plot> {
+fn plot(
+    title: &str,
+    height: u32,
+    has_data: bool,
+    draw: impl FnOnce(&Canvas) -> Result<()>,
+) -> Result<Plot> {
     let mut svg = String::new();
     if has_data {
-        let canvas = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
+        let canvas = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
         draw(&canvas)?;
         canvas.present()?;
     }
@@ -90,7 +98,7 @@ fn chart<'a, 'b>(canvas: &'a Canvas<'b>, x: &Axis, y: &Axis) -> Result<Chart<'a,
         .build_cartesian_2d(x.range.0..x.range.1, y.range.0..y.range.1)?;
     (chart
         .configure_mesh()
-        .x_labels(7)
+        .x_labels(if x.label.is_some() { 7 } else { 0 })
         .y_labels(6)
         .max_light_lines(0)
         .bold_line_style(GRID)
@@ -98,8 +106,8 @@ fn chart<'a, 'b>(canvas: &'a Canvas<'b>, x: &Axis, y: &Axis) -> Result<Chart<'a,
     .label_style(font())
     .x_desc(x.title)
     .y_desc(y.title)
-    .x_label_formatter(x.label)
-    .y_label_formatter(y.label)
+    .x_label_formatter(x.label.unwrap_or(&f64::to_string))
+    .y_label_formatter(y.label.unwrap_or(&f64::to_string))
     .draw()?;
     Ok(chart)
 }
@@ -115,16 +123,12 @@ fn distribution(title: &str, times: Vec<f64>) -> Result<Plot> {
         shares[(((log - low) / width) as usize).min(BINS - 1)] += 1.0 / logs.len() as f64
     });
     let top = shares.into_iter().fold(0.0, f64::max) * 1.15;
-    plot(title, !logs.is_empty(), |canvas| {
-        let x = Axis {
-            title: "logarithmic scale",
-            range: (low, high),
-            label: &|log| format::time(10f64.powf(*log)),
-        };
+    plot(title, HEIGHT, !logs.is_empty(), |canvas| {
+        let x = Axis { title: "logarithmic scale", range: (low, high), label: None };
         let y = Axis {
             title: "share of calls",
             range: (0.0, top),
-            label: &|share| format::percent(*share),
+            label: Some(&|share| format::percent(*share)),
         };
         let mut chart = chart(canvas, &x, &y)?;
         chart.draw_series(shares.iter().enumerate().filter(|bin| *bin.1 > 0.0).map(
@@ -137,12 +141,29 @@ fn distribution(title: &str, times: Vec<f64>) -> Result<Plot> {
                 )
             },
         ))?;
+        for ms in round_times(low, high) {
+            let (x, y) = chart.backend_coord(&(ms.log10(), 0.0));
+            canvas.draw(&PathElement::new([(x, y), (x, y + 5)], INK))?;
+            let centred = font().pos(Pos::new(HPos::Center, VPos::Top));
+            canvas.draw(&Text::new(format::time(ms), (x, y + 9), centred))?;
+        }
         for (name, q, height) in [("p50", 0.5, top), ("p95", 0.95, top * 0.93)] {
             chart.draw_series(LineSeries::new([(at(q), 0.0), (at(q), height)], INK))?;
             chart.draw_series([Text::new(name, (at(q) + width * 0.3, height), font())])?;
         }
         Ok(())
     })
+}
+
+/// Round times between two powers of ten, at most eight.
+fn round_times(low: f64, high: f64) -> Vec<f64> {
+    let ticks = |steps: &[f64]| -> Vec<f64> {
+        let powers = (low.floor() as i32..=high as i32).map(|power| 10f64.powi(power));
+        let times = powers.flat_map(|power| steps.iter().map(move |step| step * power));
+        times.filter(|ms| (low..=high).contains(&ms.log10())).collect()
+    };
+    let choices: [&[f64]; 3] = [&[1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0], &[1.0, 2.0, 5.0], &[1.0]];
+    choices.into_iter().map(ticks).find(|ticks| ticks.len() <= 8).unwrap_or_default()
 }
 
 /// The figures of the busiest backends, and those of the rest together.
@@ -184,13 +205,17 @@ fn first_token_by_input(log: &Log) -> Result<Plot> {
     let drawn = || series.iter().flat_map(|(_, points)| points.iter().step_by(step));
     let (right, top) = drawn()
         .fold((10.0f64, 1.0f64), |(x, y), point| (x.max(point.0 * 1.05), y.max(point.1 * 1.08)));
-    let plot = plot(&title, !points.is_empty(), |canvas| {
+    let plot = plot(&title, HEIGHT, !points.is_empty(), |canvas| {
         let x = Axis {
             title: "uncached input tokens",
             range: (0.0, right),
-            label: &|n| format::count(*n as u64),
+            label: Some(&|n| format::count(*n as u64)),
         };
-        let y = Axis { title: "from dispatch", range: (0.0, top), label: &|ms| format::time(*ms) };
+        let y = Axis {
+            title: "from dispatch",
+            range: (0.0, top),
+            label: Some(&|ms| format::time(*ms)),
+        };
         let mut chart = chart(canvas, &x, &y)?;
         for ((_, points), color) in series.iter().zip(COLORS) {
             chart.draw_series(
@@ -227,15 +252,15 @@ fn cv_over_time(log: &Log) -> Result<Plot> {
         .into_iter()
         .find(|unit| span_ms > 3.0 * unit.0)
         .unwrap_or((1e3, "seconds"));
-    let plot = plot("Median CV of token gaps over time", highest.is_some(), |canvas| {
+    let plot = plot("Median CV of token gaps over time", HEIGHT, highest.is_some(), |canvas| {
         let (right, top) = (span_ms / unit_ms, (highest.unwrap_or(0.0) * 1.1).max(0.8));
         let title = format!("{unit} since {}", format::date(first));
         let x = Axis {
             title: &title,
             range: (0.0, right),
-            label: &|at| format!("{}", (at * 100.0).round() / 100.0),
+            label: Some(&|at| format!("{}", (at * 100.0).round() / 100.0)),
         };
-        let y = Axis { title: "CV", range: (0.0, top), label: &|cv| format!("{cv:.1}") };
+        let y = Axis { title: "CV", range: (0.0, top), label: Some(&|cv| format!("{cv:.1}")) };
         let mut chart = chart(canvas, &x, &y)?;
         for ((_, points), color) in series.iter().zip(COLORS) {
             let points = || points.iter().map(|(at, cv)| (at / unit_ms, *cv));
@@ -261,8 +286,9 @@ fn outcomes(log: &Log) -> Result<Plot> {
     const LONGEST_BAR: f64 = 200.0;
     let mut outcomes: Vec<_> = log.outcomes.0.iter().collect();
     outcomes.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-    plot("Outcomes of attempts", true, |canvas| {
-        for (top, (name, count)) in (8..SIZE.1 as i32 - ROW).step_by(ROW as usize).zip(outcomes) {
+    let height = HEIGHT.min(ROW as u32 * outcomes.len() as u32 + 9);
+    plot("Outcomes of attempts", height, true, |canvas| {
+        for (top, (name, count)) in (8..height as i32 - ROW).step_by(ROW as usize).zip(outcomes) {
             let right =
                 LEFT + (LONGEST_BAR * *count as f64 / log.all.attempts as f64).ceil() as i32;
             let color = if name == Outcome::Ok.as_str() { COLORS[2] } else { COLORS[5] };
