@@ -1,7 +1,6 @@
 //! Finds the timelines in one line, however the log pipeline wrapped them.
 
 use memchr::memmem::Finder;
-use serde::Deserialize;
 use serde_json::{Deserializer, Value};
 use tokenclock_core::timeline::Timeline;
 
@@ -115,14 +114,15 @@ fn parse(text: &str, found: &mut Vec<Found>) -> usize {
         found.push(checked(timeline));
         return timelines.byte_offset();
     }
-    found.push(match Value::deserialize(&mut Deserializer::from_str(text.trim_end())) {
-        Ok(value) => convert(value),
-        Err(error) if error.is_eof() => Err(CUT.into()),
-        Err(error) => {
+    let mut values = Deserializer::from_str(text.trim_end()).into_iter();
+    found.push(match values.next() {
+        Some(Ok(value)) => convert(value),
+        Some(Err(error)) if !error.is_eof() => {
             Err(format!("the timeline is not valid JSON, at its character {}", error.column()))
         }
+        _ => Err(CUT.into()),
     });
-    0
+    values.byte_offset()
 }
 
 fn convert(mut value: Value) -> Found {
