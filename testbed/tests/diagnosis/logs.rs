@@ -40,7 +40,7 @@ fn sorted(timeline: &str) -> Value {
     json!(serde_json::from_str::<BTreeMap<String, Value>>(timeline).unwrap())
 }
 
-const WRAPPINGS: [fn(&str) -> String; 13] = [
+const WRAPPINGS: [fn(&str) -> String; 14] = [
     |t| t.into(),
     |t| {
         format!(
@@ -54,6 +54,7 @@ const WRAPPINGS: [fn(&str) -> String; 13] = [
     |t| format!("level=info msg={} pod=gateway", json!(t)),
     |t| format!("2027-01-15,\"{}\",gateway", t.replace('"', "\"\"")),
     |t| format!("[pod/gateway] stdout F {}", json!({"timeline": sorted(t)})),
+    |t| t.replace(":1,", ":\"1\",").replace(":200.0", ":\"200.0\"").replace(":true", ":\"true\""),
     |t| json!({"message": sorted(t).to_string()}).to_string(),
     |t| t.replace("\"attempt\":1", "\"attempt\":1.0").replace("\"limited\":[]", "\"limited\":null"),
     |t| format!("{:#}", serde_json::from_str::<Value>(t).unwrap()),

@@ -8,7 +8,7 @@ use tokenclock_core::timeline::Timeline;
 pub type Found = Result<Timeline, String>;
 
 pub const CUT: &str = "the timeline is cut short";
-const KEY: &str = "tokenclock";
+pub const KEY: &str = "tokenclock";
 /// Strings inside strings: Envoy's JSON log, a container runtime's, a collector's, and one to
 /// spare.
 const DEEPEST: u8 = 4;
@@ -86,7 +86,7 @@ impl Extractor {
 
     fn walk(&self, value: Value, depth: u8, found: &mut Vec<Found>) {
         match value {
-            Value::Object(_) if value[KEY].is_number() => found.push(convert(value)),
+            Value::Object(_) if as_number(&value[KEY]).is_some() => found.push(convert(value)),
             Value::Object(members) => {
                 members.into_iter().for_each(|(_, member)| self.walk(member, depth, found))
             }
@@ -104,7 +104,12 @@ pub fn quote_of_version_key(after: &str) -> Option<&str> {
         ["\"\"", "\"", "u0022"].into_iter().find(|mark| after[escapes..].starts_with(mark))?;
     let (quote, rest) = after.split_at(escapes + mark.len());
     let value = rest.trim_start().strip_prefix(':')?.trim_start();
-    value.starts_with(|c: char| c.is_ascii_digit()).then_some(quote)
+    let quoted = value.strip_prefix(quote).and_then(|digits| digits.split_once(quote));
+    let is_number = match quoted {
+        Some((digits, _)) => digits.parse::<u32>().is_ok(),
+        None => value.starts_with(|c: char| c.is_ascii_digit()),
+    };
+    is_number.then_some(quote)
 }
 
 /// Parses the timeline at the start of `text`, and says how many bytes it took.
@@ -125,19 +130,37 @@ fn parse(text: &str, found: &mut Vec<Found>) -> usize {
     values.byte_offset()
 }
 
+fn as_number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.parse().ok().filter(|n: &f64| n.is_finite()))
+}
+
 fn convert(mut value: Value) -> Found {
-    if let Some(members) = value.as_object_mut() {
-        members.retain(|_, member| !member.is_null());
-        // A protobuf Struct has only doubles, so a count may come back as `3.0`.
-        for member in members.values_mut() {
-            if let Some(whole) =
-                member.as_f64().filter(|n| n.fract() == 0.0 && (0.0..9e15).contains(n))
-            {
-                *member = (whole as u64).into();
-            }
+    restore_types(&mut value);
+    serde_path_to_error::deserialize(value).map_err(|error| error.to_string()).and_then(checked)
+}
+
+/// Undoes what log stores do to values: a protobuf Struct makes `3.0` of a count, and others keep
+/// only strings.
+fn restore_types(value: &mut Value) {
+    const COUNTS: [&str; 6] = [KEY, "attempt", "status", "tool_calls", "gap_cv", "gap_count"];
+    const FLAGS: [&str; 3] = ["streaming", "cold_start", "would_queue"];
+    let Some(members) = value.as_object_mut() else { return };
+    members.retain(|_, member| !member.is_null());
+    for (key, member) in members.iter_mut() {
+        if key == "deadlines" {
+            restore_types(member);
+        } else if key.ends_with("_estimated") || FLAGS.contains(&key.as_str()) {
+            let flag = member.as_str().and_then(|word| word.to_lowercase().parse::<bool>().ok());
+            flag.into_iter().for_each(|flag| *member = flag.into());
+        } else if (key.ends_with("_ms")
+            || key.ends_with("_tokens")
+            || COUNTS.contains(&key.as_str()))
+            && let Some(number) = as_number(member).filter(|_| !member.is_u64())
+        {
+            let is_whole = number.fract() == 0.0 && number >= 0.0;
+            *member = if is_whole { (number as u64).into() } else { number.into() };
         }
     }
-    serde_path_to_error::deserialize(value).map_err(|error| error.to_string()).and_then(checked)
 }
 
 fn checked(t: Timeline) -> Found {

@@ -1,6 +1,11 @@
 //! Puts together a timeline that is spread over lines, as `jq` and cloud consoles print it.
 
-use super::extract::quote_of_version_key;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+use tokenclock_core::timeline::Timeline;
+
+use super::extract::{KEY, quote_of_version_key};
 
 /// No timeline is this long, so an object that is holds something else.
 const LONGEST: usize = 1 << 16;
@@ -40,9 +45,13 @@ impl Indented {
         Some((object.to_owned(), object.lines().count() as u64))
     }
 
-    /// Whether the line is the version of a timeline that is still open.
+    /// Whether the line is one field of a timeline, and so must not be searched on its own.
     pub fn is_member(&self, line: &str) -> bool {
-        !self.open.is_empty() && is_version_line(line.trim())
+        static FIELDS: LazyLock<Value> = LazyLock::new(|| json!(Timeline::default()));
+        let line = line.trim();
+        let key = line.strip_prefix('"').and_then(|rest| rest.split_once('"'));
+        let is_field = |(key, _)| key != KEY && FIELDS.get(key).is_some();
+        !self.open.is_empty() && (is_version_line(line) || key.is_some_and(is_field))
     }
 
     /// Whether a timeline is still open.
