@@ -11,7 +11,11 @@ use crate::client::{Ending, Reply};
 use crate::mock::gpu::{Competitors, Fault};
 use crate::mock::ms;
 
+/// The lengths of answers, in tokens.
+const SHORT: u32 = 16;
 const TOKENS: u32 = 24;
+const LONG: u32 = 36;
+
 const TOKENS_BEFORE_STALL: u32 = 12;
 const BURST: u32 = 64;
 
@@ -57,8 +61,10 @@ impl Act {
             }
             Self::Stalled => format!("Backend a stops after {TOKENS_BEFORE_STALL} tokens."),
             Self::Jittery => "Other users' long prompts keep interrupting backend a.".into(),
-            Self::Recovered => "They have left.".into(),
-            Self::Overfull => format!("{BURST} calls arrive at once. A backend runs {SLOTS}."),
+            Self::Recovered => "Those users have left.".into(),
+            Self::Overfull => format!(
+                "{BURST} calls arrive at once, and a backend runs {SLOTS}. Times are medians."
+            ),
         }
     }
 
@@ -80,9 +86,9 @@ impl Act {
             Self::Healthy => healthy(&stage.send(5, ms(150), TOKENS).await?),
             Self::Silent => silent(&one_call().await?),
             Self::Stalled => stalled(&one_call().await?),
-            Self::Jittery => jittery(&stage.send(18, ms(350), TOKENS).await?),
-            Self::Recovered => recovered(&stage.send(36, ms(200), TOKENS / 2).await?),
-            Self::Overfull => overfull(&stage.send(BURST, Duration::ZERO, 2 * TOKENS).await?),
+            Self::Jittery => jittery(&stage.send(36, ms(150), SHORT).await?),
+            Self::Recovered => recovered(&stage.send(36, ms(220), SHORT).await?),
+            Self::Overfull => overfull(&stage.send(BURST, Duration::ZERO, LONG).await?),
         })
     }
 }
@@ -128,7 +134,7 @@ fn recovered(seen: &Seen) -> Scene {
 fn overfull(seen: &Seen) -> Scene {
     let answered = seen.guarded.iter().filter(|reply| reply.is_complete()).count();
     let is_clear = |reply: &Reply| {
-        let refused = reply.reason() == Some(Outcome::QueueFull) && reply.total < TOTAL / 4;
+        let refused = reply.reason() == Some(Outcome::QueueFull) && reply.total < TOTAL / 2;
         reply.is_complete() || refused
     };
     Scene::new(show::burst(&seen.plain), show::burst(&seen.guarded))

@@ -77,7 +77,7 @@ impl Side {
         let seconds = |span: Duration| format!("{}s", span.as_secs_f64());
         let config = json!({
             "backends": {"a": {"max_concurrent": SLOTS}, "b": {"max_concurrent": SLOTS}},
-            "routing": {"prefer": ["a"], "fallback": ["b"], "probe_interval": "400ms"},
+            "routing": {"prefer": ["a"], "fallback": ["b"], "probe_interval": "600ms"},
             "deadlines": {"first_token": seconds(FIRST_TOKEN), "stall": seconds(STALL), "total": seconds(TOTAL)},
             "retry": {"max_attempts": 2},
             "admission": {"max_queued": MAX_QUEUED},
