@@ -1,8 +1,49 @@
-//! `tokenclock bench`.
+//! `tokenclock bench`. A missed target is reported, and is not an error.
+
+mod cost;
+mod figures;
+mod peer;
+mod proxy;
+mod tail;
+
+use std::process::ExitCode;
 
 #[derive(clap::Args, Debug)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+}
 
-pub async fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`tokenclock bench` is not built yet")
+#[derive(clap::Subcommand, Debug)]
+enum Benchmark {
+    /// CPU, memory and delay, against bare Envoy, LiteLLM and vllm-router
+    Cost(cost::Args),
+    /// Tail latency and failures under faults, against tuned Envoy and LiteLLM
+    Tail(tail::Args),
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this build is not optimised, and may not keep up; use `make build`");
+    }
+    match args.benchmark {
+        Benchmark::Cost(args) => cost::run(args).await?,
+        Benchmark::Tail(args) => tail::run(args).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// About `bytes` of text. Like real prompts, it has characters that JSON escapes and some that are
+/// not ASCII.
+fn prose(rng: &mut fastrand::Rng, bytes: usize) -> String {
+    const SENTENCE: &str = "the request waits in a queue, until one of its replicas has room for \
+        another stream and then every token is timed as it arrives. \"Why?\" asked someone at café \
+        tables while reading through logs from yesterday.\n";
+    let words: Vec<_> = SENTENCE.split(' ').collect();
+    let mut text = String::with_capacity(bytes + 16);
+    while text.len() < bytes {
+        text += words[rng.usize(..words.len())];
+        text.push(' ');
+    }
+    text
 }

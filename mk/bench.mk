@@ -1,0 +1,25 @@
+# The benchmarks, and the peers that they compare with. docs/performance.md has the method.
+
+LITELLM_VERSION := 1.114.1
+VLLM_ROUTER_VERSION := 0.1.17
+PEERS := $(CACHE)/peers-$(LITELLM_VERSION)-$(VLLM_ROUTER_VERSION)
+PEERS_PIP := $(PEERS)/bin/pip install --quiet --disable-pip-version-check
+BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router dist/tokenclock bench
+
+.PHONY: bench bench-tail
+
+bench: build $(PEERS)/installed ## Measure what the filter costs; ARGS="tokens idle" picks measures
+	$(BENCH) cost $(ARGS)
+
+bench-tail: build $(PEERS)/installed ## Compare the tail under faults with tuned Envoy and LiteLLM
+	$(BENCH) tail $(ARGS)
+
+# LiteLLM gets its `proxy` extra less litellm-enterprise, which has a commercial licence and is not needed.
+$(PEERS)/installed:
+	@echo "Installing LiteLLM $(LITELLM_VERSION) and vllm-router $(VLLM_ROUTER_VERSION) from PyPI into $(PEERS)"
+	@python3 -m venv $(PEERS) || { echo "This needs Python 3.10 or later with venv (Debian: python3-venv)." >&2; exit 1; }
+	$(PEERS_PIP) litellm==$(LITELLM_VERSION) vllm-router==$(VLLM_ROUTER_VERSION)
+	sed -nE "/litellm-enterprise/d; s/^Requires-Dist: (.*)( ;| and) extra == .proxy.$$/\1/p" \
+		$(PEERS)/lib/*/site-packages/litellm-$(LITELLM_VERSION).dist-info/METADATA > $(PEERS)/proxy.txt
+	$(PEERS_PIP) litellm==$(LITELLM_VERSION) --requirement $(PEERS)/proxy.txt
+	touch $@
