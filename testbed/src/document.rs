@@ -1,5 +1,6 @@
 //! Reads JSON and YAML files as editors and shells save them.
 
+use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
@@ -54,11 +55,14 @@ impl Document {
             return Ok(Vec::new());
         }
         if self.is_json {
-            return Ok(vec![serde_json::from_str(&self.text).context("not valid JSON")?]);
+            let value = serde_json::from_str(&self.text);
+            return Ok(vec![value.map_err(|error| self.explain(&error, error.line()))?]);
         }
         let mut values = Vec::new();
         for document in serde_norway::Deserializer::from_str(&self.text) {
-            let yaml = Yaml::deserialize(document).map_err(|error| self.explain(&error))?;
+            let yaml = Yaml::deserialize(document).map_err(|error| {
+                self.explain(&error, error.location().map_or(1, |at| at.line()))
+            })?;
             values.push(to_json(yaml)?);
         }
         values.retain(|value| !value.is_null());
@@ -74,18 +78,26 @@ impl Document {
     }
 
     /// The parser's message, and the usual cause where the line shows it.
-    fn explain(&self, error: &serde_norway::Error) -> anyhow::Error {
-        let line = error.location().and_then(|at| self.text.lines().nth(at.line().checked_sub(1)?));
-        let line = line.unwrap_or_default();
-        let indent = &line[..line.len() - line.trim_start().len()];
-        let hint = if indent.chars().any(|space| space != ' ') {
-            "; indent with plain spaces, not tabs"
-        } else if line.contains(": *") {
+    fn explain(&self, error: &dyn Display, line: usize) -> anyhow::Error {
+        let lines: Vec<_> = self.text.lines().take(line.max(1)).collect();
+        let line = lines.last().copied().unwrap_or_default();
+        let is_comment = ["//", "/*", "#"].iter().any(|mark| line.trim_start().starts_with(mark));
+        let hint = if line.starts_with("```") {
+            "; take out the Markdown fence"
+        } else if lines.iter().rev().take(2).any(|line| line.contains('\u{a0}')) {
+            "; replace the no-break space there with a plain one"
+        } else if self.is_json && (is_comment || line.contains(" // ")) {
+            "; JSON has no comments, but YAML does"
+        } else if self.is_json && (line.contains("NaN") || line.contains("Infinity")) {
+            "; JSON has no NaN or Infinity. For no limit, leave the key out"
+        } else if !self.is_json && line.trim_start_matches(' ').starts_with('\t') {
+            "; indent with spaces, not tabs"
+        } else if !self.is_json && line.contains(": *") {
             "; put a value that starts with * in quotes"
         } else {
             ""
         };
-        anyhow!("not valid YAML: {error}{hint}")
+        anyhow!("not valid {}: {error}{hint}", if self.is_json { "JSON" } else { "YAML" })
     }
 }
 
@@ -187,6 +199,10 @@ mod tests {
         for (bytes, cause) in [
             (&b"a:\n\tb: 1\n"[..], "not tabs"),
             (b"model: *-mini\n", "in quotes"),
+            (b"```yaml\na: 1\n```\n", "Markdown fence"),
+            ("a:\u{a0}1\nb: 2\n".as_bytes(), "no-break space"),
+            (b"{\n// why\n}", "no comments"),
+            (b"{\"a\": Infinity}", "leave the key out"),
             (b"a: 1\na: 2\n", "duplicate entry"),
             (b"a: 1\n---\nb: 2\n", "found 2"),
             (b"a: {{ .Values.a }}\n", "placeholder"),

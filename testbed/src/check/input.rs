@@ -7,12 +7,16 @@ use serde_json::Value;
 use tokenclock_core::config::Config;
 
 use super::envoy::plugin_configuration;
-use crate::document::Document;
+use crate::document::{self, Document};
 use crate::generate::Deployment;
 
 pub fn read(path: &Path) -> Result<Config> {
     let document = Document::read(path)?;
     let values = document.values()?;
+    if values.is_empty() {
+        // Valid, but also what a failed export leaves.
+        eprintln!("warning: {} is empty, so these are the defaults", document::name(path));
+    }
     if values.iter().any(|value| value["apiVersion"].is_string()) {
         return in_manifests(&values);
     }

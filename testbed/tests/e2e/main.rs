@@ -6,11 +6,15 @@
 mod support;
 
 mod admission;
+mod check;
 mod deadlines;
 mod demo;
+mod examples;
 mod headers;
 mod install;
 mod loading;
+mod mesh;
+mod monitoring;
 mod operations;
 mod requests;
 mod retries;
@@ -18,6 +22,6 @@ mod rollout;
 mod routing;
 mod setups;
 mod soak;
+mod streams;
 mod timelines;
 mod volume;
-mod streams;

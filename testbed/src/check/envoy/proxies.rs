@@ -63,6 +63,7 @@ impl Proxy {
             return Ok(proxy);
         }
         let file = Node(file);
+        ensure!(file.exists(), "the file is empty");
         ensure!(
             !file.at("api_version").exists(),
             "this is a Kubernetes manifest; give the config dump of the proxy that it configures"

@@ -124,8 +124,8 @@ fn blind_retries(site: &Site, route: Route, severity: Severity, report: &mut Rep
 }
 
 fn held_resets(site: &Site, report: &mut Report) {
-    let by_header = site.fronts.iter().all(|front| retries_the_header(*front));
     let mark = site.config.mark_status.map(u64::from);
+    let by_header = mark.is_none() || site.fronts.iter().all(|front| retries_the_header(*front));
     let marks = |mapper: Node| {
         (by_header && mapper.at("headers_to_add").mentions(header::RETRY))
             || (mark.is_some() && mapper.at("status_code").number() == mark)

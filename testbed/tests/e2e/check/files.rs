@@ -1,0 +1,157 @@
+//! Files as people keep them, and what the command prints.
+
+use std::fs;
+
+use anyhow::Result;
+use tokenclock::envoy::{self, Spec, bootstrap, document};
+
+use super::{ROOT, check};
+use crate::install::{assert_refused, finished, printed, tokenclock};
+use crate::support::{Scenario, Setup, Value, healthy, json};
+
+#[tokio::test]
+async fn every_spelling_of_a_configuration_gives_the_same_settings() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let plain = r#"{"deadlines": {"stall": "1500ms"}, "backends": {"a": {"max_concurrent": 4}}}"#;
+    let yaml = "deadlines:\r\n  stall: 1.5 s\r\nbackends:\r\n  a: {max_concurrent: 4.0}\r\n";
+    let with_url =
+        "{deadlines: {stall: 1s500ms}, backends: {a: {max_concurrent: 4, url: 'http://a'}}}";
+    let manifest = format!("apiVersion: x/v1\nkind: WasmPlugin\nspec:\n  pluginConfig: {plain}\n");
+    let utf16 =
+        |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let files: [(&str, Vec<u8>); 7] = [
+        ("plain.json", plain.into()),
+        ("mark.json", format!("\u{feff}{plain}\r\n").into()),
+        ("wide.json", utf16(plain)),
+        ("windows.yml", yaml.into()),
+        ("wide", utf16(yaml)),
+        ("backends.yaml", with_url.into()),
+        ("plugin.yaml", manifest.into()),
+    ];
+    let mut all = Vec::new();
+    for (name, content) in files {
+        let settings = printed(check(folder.path(), name, content)?.arg("--json")).await?;
+        all.push(serde_json::from_str::<Value>(&settings)?);
+        assert_eq!(all.last(), all.first(), "{name}");
+    }
+    assert_eq!(all[0]["rules"][0]["deadlines"]["stall"], "1s500ms");
+    assert_eq!(all[0]["backends"]["a"]["max_concurrent"], 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_rule_shows_its_own_values_and_those_it_inherits() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let config = "deadlines: {first_token: 5s, stall: 3s}\n\
+                  rules: [{name: think, match: {model: r1-*}, deadlines: {first_token: 90s}}]";
+    let shown = printed(&mut check(folder.path(), "a.yaml", config)?).await?;
+    let rows: Vec<_> =
+        shown.lines().map(|row| Vec::from_iter(row.split_whitespace()).join(" ")).collect();
+    let rules = rows.iter().position(|row| row == "RULE think default").expect(&shown);
+    assert_eq!(
+        rows[rules + 1..][..4],
+        ["match.model r1-* -", "deadlines.first_token 1m30s 5s", "", "EVERY RULE"]
+    );
+    for row in ["a.yaml is valid.", "deadlines.stall 3s", "deadlines.total 1h"] {
+        assert!(rows.iter().any(|shown| shown == row), "{row} in {shown}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bad_file_is_refused_with_its_name_and_the_cause() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (name, content, cause) in [
+        ("a.yaml", "deadlines: {stal: 3s}", "did you mean `stall`"),
+        ("a.yaml", "deadlines: {stall: 3}", "deadlines.stall"),
+        ("a.yaml", "backends: {a: {url: 'http://a', max_concurent: 1}}", "`max_concurrent`"),
+        ("a.json", r#"{"mode": "observe", "mode": "enforce"}"#, "twice"),
+        ("a.json", "{\n\"mode\": \"observe\",\n}", "line 3"),
+        ("a.yaml", "static_resources: {}", "--envoy"),
+        ("a.yaml", "apiVersion: v1\nkind: Service", "no WasmPlugin"),
+    ] {
+        assert_refused(&mut check(folder.path(), name, content)?, &[name, cause]).await?;
+    }
+    assert_refused(&mut tokenclock(["check", "absent.yaml"]), &["absent.yaml", "No such file"])
+        .await?;
+    for (content, cause) in [
+        ("", "is empty"),
+        ("mode: observe", "leave out --envoy"),
+        ("static_resources: {}", "no HTTP listener"),
+    ] {
+        assert_refused(check(folder.path(), "a.yaml", content)?.arg("--envoy"), &[cause]).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_empty_file_is_valid_with_a_warning() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let output = finished(&mut check(folder.path(), "a.json", "\n")?).await?;
+    assert!(output.status.success() && output.stderr.starts_with(b"warning: a.json is empty"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_shipped_schema_is_current() -> Result<()> {
+    let shipped = fs::read_to_string(format!("{ROOT}/envoy/tokenclock.schema.json"))?;
+    let schema = printed(&mut tokenclock(["check", "--schema"])).await?;
+    assert!(schema == shipped, "run `make envoy-files`");
+    assert_eq!(serde_json::from_str::<Value>(&schema)?["additionalProperties"], false);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_shipped_bootstraps_have_no_trap() -> Result<()> {
+    for setup in Setup::GUARDED.map(Setup::as_str) {
+        let file = format!("{ROOT}/envoy/{setup}.yaml");
+        let said = printed(&mut tokenclock(["check", "--envoy", "--strict", &file])).await?;
+        assert!(
+            said.contains(&format!("{setup} set-up")) && said.ends_with("No known trap.\n"),
+            "{said}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_filter_in_its_own_file_is_found_beside_a_copied_bootstrap() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let spec = Spec::new(Setup::Held, [envoy::Backend::new("a", "http://a")], json!({"mod": 1}));
+    let bootstrap =
+        document::to_yaml(&bootstrap::reloadable(&spec, "/absent/filter.yaml".as_ref())?);
+    let mut command = check(folder.path(), "envoy.yaml", bootstrap)?;
+    assert_refused(command.arg("--envoy"), &["/absent/filter.yaml", "/config_dump"]).await?;
+
+    fs::write(
+        folder.path().join("filter.yaml"),
+        document::to_yaml(&bootstrap::filter_file(&spec)),
+    )?;
+    let said = String::from_utf8(finished(&mut command).await?.stdout)?;
+    assert!(said.contains("error[configuration]") && said.contains("`mode`"), "{said}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_running_envoy_is_checked_by_its_config_dump() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let rig = Scenario::new(healthy())
+        .spec(|spec| spec.tuning.route = json!({"timeout": null}))
+        .start()
+        .await;
+    let dump = rig.envoy.admin("/config_dump").await?;
+    let output = finished(check(folder.path(), "dump.json", dump)?.arg("--envoy")).await?;
+    let expected = "\
+The filter is on the listener tokenclock_inner, in the two-hops set-up.
+
+error[route-timeout]: Envoy's default route `timeout` is 15s, which cuts healthy calls that `total` allows 30s.
+   at: route 1 of virtual host backends
+   at: route 2 of virtual host backends
+  fix: Set `timeout: 0s`. The filter has the deadlines.
+
+1 error, 0 warnings.
+";
+    assert_eq!(String::from_utf8(output.stdout)?, expected);
+    assert_eq!(output.status.code(), Some(1));
+    Ok(())
+}

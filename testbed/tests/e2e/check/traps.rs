@@ -1,0 +1,381 @@
+//! Each case makes one mistake in a generated bootstrap, and must get exactly the findings named.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use tokenclock::check::envoy::{Proxies, Report, Severity, check};
+use tokenclock::envoy::{Backend, Setup, Spec, bootstrap, document};
+
+const FRONT: &str = "/static_resources/listeners/0";
+const INNER: &str = "/static_resources/listeners/1";
+const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
+const HOST: &str = "/route_config/virtual_hosts/0";
+const PLUGIN: &str = "/http_filters/0/typed_config/config";
+const TO_INNER: &str = "/static_resources/clusters/0";
+const TO_A: &str = "/static_resources/clusters/1";
+const TO_B: &str = "/static_resources/clusters/2";
+
+fn config() -> Value {
+    json!({
+        "backends": {"a": {"max_concurrent": 2000}, "b": {}},
+        "routing": {"prefer": ["a"], "fallback": ["b"]},
+        "deadlines": {"first_token": "10s", "total": "10m"},
+        "retry": {"max_attempts": 3},
+    })
+}
+
+fn two_hops() -> Value {
+    let backends = [Backend::new("a", "http://a"), Backend::new("b", "http://b").with_http2()];
+    document::without_comments(
+        &bootstrap::bootstrap(&Spec::new(Setup::TwoHops, backends, config())).unwrap(),
+    )
+}
+
+/// Sets the keys of `change` at a JSON pointer; `null` removes one.
+fn changed(mut bootstrap: Value, place: &[&str], change: Value) -> Value {
+    document::extend(bootstrap.pointer_mut(&place.concat()).expect("the place exists"), change);
+    bootstrap
+}
+
+fn configured(bootstrap: Value, change: Value) -> Value {
+    let value = changed(config(), &[], change).to_string();
+    changed(bootstrap, &[INNER, MANAGER, PLUGIN, "/configuration"], json!({"value": value}))
+}
+
+fn report(bootstrap: &Value) -> Report {
+    check(&Proxies::from_values(&[bootstrap]).unwrap(), "tokenclock").unwrap()
+}
+
+/// Each expected finding is `severity[trap] text`, with text from its problem or its fix.
+#[track_caller]
+fn assert_finds(bootstrap: &Value, expected: &[&str]) {
+    for spelling in [bootstrap.clone(), camel_cased(bootstrap)] {
+        let report = report(&spelling);
+        assert_eq!(report.findings.len(), expected.len(), "expected {expected:?} in:\n{report}");
+        for (finding, expected) in report.findings.iter().zip(expected) {
+            let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+            let text = expected.strip_prefix(&format!("{severity}[{}] ", finding.trap));
+            let said = format!("{} {}", finding.problem, finding.fix);
+            assert!(
+                text.is_some_and(|text| said.contains(text)),
+                "expected {expected} in:\n{report}"
+            );
+        }
+    }
+}
+
+#[track_caller]
+fn assert_change_finds(place: &[&str], change: Value, expected: &[&str]) {
+    assert_finds(&changed(two_hops(), place, change), expected);
+}
+
+/// As istioctl and egctl print it.
+fn camel_cased(value: &Value) -> Value {
+    let camel = |key: &str| {
+        let words = key.split('_').enumerate();
+        words
+            .map(
+                |(at, word)| {
+                    if at == 0 { word.into() } else { word[..1].to_uppercase() + &word[1..] }
+                },
+            )
+            .collect::<String>()
+    };
+    match value {
+        Value::Object(keys) => keys.iter().map(|(key, it)| (camel(key), camel_cased(it))).collect(),
+        Value::Array(items) => items.iter().map(camel_cased).collect(),
+        scalar => scalar.clone(),
+    }
+}
+
+#[test]
+fn the_filter_itself() {
+    assert_finds(&two_hops(), &[]);
+    let plugin = [INNER, MANAGER, PLUGIN];
+    let option = json!({"allow_on_headers_stop_iteration": null});
+    assert_change_finds(&plugin, option, &["error[hold-option] retry.max_attempts"]);
+
+    let mut as_struct = two_hops();
+    as_struct.pointer_mut(&plugin.concat()).unwrap()["configuration"] =
+        json!({"@type": "type.googleapis.com/google.protobuf.Struct", "value": config()});
+    assert!(report(&as_struct).passes(true));
+    assert!(report(&as_struct).sites[0].contains("two-hops"));
+
+    let renamed = serde_json::from_str(
+        &two_hops()
+            .to_string()
+            .replace("\"tokenclock\"", "\"guard\"")
+            .replace("tokenclock.wasm", "guard.wasm"),
+    )
+    .unwrap();
+    let proxies = Proxies::from_values(&[&renamed]).unwrap();
+    assert!(check(&proxies, "tokenclock").unwrap_err().to_string().ends_with("there are: guard"));
+    assert!(check(&proxies, "guard").unwrap().passes(true));
+}
+
+#[test]
+fn filter_order() {
+    let with = |filter: Value, listener, position| {
+        let mut bootstrap = two_hops();
+        let filters = bootstrap.pointer_mut(&[listener, MANAGER, "/http_filters"].concat());
+        filters.unwrap().as_array_mut().unwrap().insert(position, filter);
+        bootstrap
+    };
+    let gzip = bootstrap::extension("gzip", "filters.http.compressor.v3.Compressor", json!({}));
+    let jwt = bootstrap::extension("jwt", "filters.http.jwt_authn.v3.JwtAuthentication", json!({}));
+    let own = |position: &str| {
+        two_hops().pointer(&[INNER, MANAGER, "/http_filters/", position].concat()).unwrap().clone()
+    };
+    assert_finds(&with(gzip.clone(), INNER, 0), &[]);
+    assert_finds(&with(gzip, INNER, 1), &["warning[filter-order] List gzip before"]);
+    assert_finds(&with(jwt, INNER, 1), &["warning[filter-order] taken a slot"]);
+    assert_finds(&with(own("1"), INNER, 0), &["error[filter-order] after the router"]);
+    assert_finds(&with(own("0"), INNER, 0), &["error[filter-order] twice"]);
+}
+
+#[test]
+fn timeouts() {
+    for listener in [FRONT, INNER] {
+        let (manager, action) = ([listener, MANAGER], [listener, MANAGER, HOST, "/routes/0/route"]);
+        for (change, expected) in [
+            (
+                json!({"timeout": null}),
+                &["error[route-timeout] default route `timeout` is 15s"][..],
+            ),
+            (json!({"timeout": {"seconds": 60}}), &["error[route-timeout] is 1m"]),
+            (json!({"timeout": "600s"}), &[]),
+            (
+                json!({"max_stream_duration": {"max_stream_duration": "60s"}}),
+                &["error[route-timeout] max_stream_duration: 0s"],
+            ),
+            (json!({"idle_timeout": "30.5s"}), &["error[idle-timeout] silent stream"]),
+        ] {
+            assert_change_finds(&action, change, expected);
+        }
+        let idle = json!({"stream_idle_timeout": null});
+        assert_change_finds(&manager, idle, &["warning[idle-timeout] non-streaming call"]);
+        let limit = json!({"common_http_protocol_options": {"max_stream_duration": "60s"}});
+        assert_change_finds(&manager, limit, &["error[route-timeout] max_stream_duration"]);
+    }
+    let policy = [FRONT, MANAGER, HOST, "/routes/0/route/retry_policy"];
+    assert_change_finds(
+        &policy,
+        json!({"per_try_timeout": "5s"}),
+        &["error[route-timeout] per_try_timeout"],
+    );
+}
+
+#[test]
+fn retry_policy() {
+    let policy = [FRONT, MANAGER, HOST, "/routes/0/route/retry_policy"];
+    for (change, expected) in [
+        (json!({"retriable_headers": null}), &["error[retry-policy] nothing fails over"][..]),
+        (
+            json!({"retry_on": "5xx"}),
+            &["error[retry-policy] nothing fails over", "error[retry-policy] Take 5xx"],
+        ),
+        (json!({"retry_on": "retriable-headers,connect-failure"}), &[]),
+        (json!({"num_retries": null}), &["error[retry-policy] too few for 3 attempts"]),
+        (json!({"num_retries": "5"}), &["warning[retry-policy] loading model"]),
+        (json!({"retry_back_off": null}), &["warning[retry-policy] 25ms"]),
+    ] {
+        assert_change_finds(&policy, change, expected);
+    }
+    let behind = json!({"retry_policy": {"retry_on": "gateway-error"}});
+    assert_change_finds(
+        &[INNER, MANAGER, HOST],
+        behind,
+        &["warning[retry-policy] Take gateway-error"],
+    );
+    assert_change_finds(
+        &[INNER, MANAGER],
+        json!({"local_reply_config": null}),
+        &["warning[retry-policy] resets"],
+    );
+    assert_change_finds(
+        &[FRONT],
+        json!({"filter_chains": []}),
+        &["error[retry-policy] no front hop"],
+    );
+    assert_finds(
+        &configured(two_hops(), json!({"retry": null})),
+        &["warning[retry-policy] max_attempts: 3"],
+    );
+
+    let by_status =
+        json!({"retry_on": "retriable-status-codes", "retriable_status_codes": [510, 503]});
+    let marked = configured(
+        changed(two_hops(), &policy, by_status),
+        json!({"retry": {"max_attempts": 3, "mark_status": 510}}),
+    );
+    assert_finds(&marked, &["error[retry-policy] Take 503 out", "warning[retry-policy] resets"]);
+}
+
+#[test]
+fn circuit_breakers() {
+    let defaults = || json!({"circuit_breakers": null});
+    assert_change_finds(
+        &[TO_INNER],
+        defaults(),
+        &["error[circuit-breaker] `max_retries` is 3", "warning[circuit-breaker] 1024 streams"],
+    );
+    assert_change_finds(&[TO_A], defaults(), &["error[circuit-breaker] admits 2000"]);
+    assert_change_finds(&[TO_B], defaults(), &["warning[circuit-breaker] has no limit"]);
+    let budget = json!({"retry_budget": {}});
+    assert_change_finds(
+        &[TO_INNER, "/circuit_breakers/thresholds/0"],
+        budget,
+        &["error[circuit-breaker] retry_budget"],
+    );
+}
+
+#[test]
+fn buffer_limits() {
+    let small = || json!({"per_connection_buffer_limit_bytes": 32768});
+    assert_change_finds(&[INNER], small(), &["error[buffer-limit] `buffer_limit` to 32KiB"]);
+    assert_finds(
+        &configured(changed(two_hops(), &[INNER], small()), json!({"buffer_limit": "32KiB"})),
+        &[],
+    );
+    let window = json!({"http2_protocol_options": {"initial_stream_window_size": 65536}});
+    assert_change_finds(
+        &[INNER, MANAGER],
+        window,
+        &["error[buffer-limit] initial_stream_window_size` is 64 KiB"],
+    );
+
+    let large_reads =
+        changed(two_hops(), &[TO_A], json!({"per_connection_buffer_limit_bytes": null}));
+    assert_finds(&large_reads, &["warning[buffer-limit] Set it to 32768"]);
+    assert_finds(&configured(large_reads, json!({"error_events": false})), &[]);
+    let default_window =
+        json!({"typed_extension_protocol_options": null, "http2_protocol_options": {}});
+    assert_change_finds(&[TO_B], default_window, &["warning[buffer-limit] Set it to 65536"]);
+    let body = json!({"request_body_buffer_limit": null});
+    assert_change_finds(
+        &[FRONT, MANAGER, HOST, "/routes/0"],
+        body,
+        &["warning[buffer-limit] loses its retries"],
+    );
+}
+
+#[test]
+fn headers_that_clients_could_set() {
+    let unstripped = || {
+        changed(two_hops(), &[FRONT, MANAGER], json!({"early_header_mutation_extensions": null}))
+    };
+    assert_finds(&unstripped(), &[]);
+    let route = [FRONT, MANAGER, HOST, "/routes/0"].concat();
+    for (place, change, expected) in [
+        (
+            "",
+            json!({"request_headers_to_add": null}),
+            &[
+                "error[headers] not set x-tokenclock-call",
+                "error[headers] not set x-tokenclock-start",
+            ][..],
+        ),
+        ("", json!({"response_headers_to_remove": null}), &["warning[headers] x-tokenclock-retry"]),
+        (
+            "/request_headers_to_add/0",
+            json!({"append_action": null}),
+            &["error[headers] keeps a client's"],
+        ),
+        (
+            "/request_headers_to_add/0/header",
+            json!({"value": "%STREAM_ID%"}),
+            &["error[headers] a client can choose"],
+        ),
+        (
+            "/request_headers_to_add/1/header",
+            json!({"value": "%START_TIME(%s)%"}),
+            &["error[headers] milliseconds"],
+        ),
+    ] {
+        assert_finds(&changed(unstripped(), &[&route, place], change), expected);
+    }
+    let count = json!({"include_request_attempt_count": null});
+    assert_change_finds(&[FRONT, MANAGER, HOST], count, &["error[headers] x-envoy-attempt-count"]);
+
+    let open = || json!({"failure_policy": "FAIL_OPEN"});
+    assert_change_finds(&[INNER, MANAGER, PLUGIN], open(), &[]);
+    assert_finds(
+        &changed(unstripped(), &[INNER, MANAGER, PLUGIN], open()),
+        &["warning[headers] fails open"],
+    );
+    let off = json!({"typed_per_filter_config": {"tokenclock": {"disabled": true}}});
+    assert_finds(
+        &changed(unstripped(), &[INNER, MANAGER, HOST, "/routes/0"], off),
+        &["error[headers] disabled on this route"],
+    );
+}
+
+#[test]
+fn routes_to_backends() {
+    let host = [INNER, MANAGER, HOST];
+    let routes = two_hops().pointer(&host.concat()).unwrap()["routes"].clone();
+    let (to_b, rest) = (&routes[0], &routes[1]);
+    let by_header = json!({"match": {"prefix": "/"}, "route": {"cluster_header": "x-tokenclock-backend", "timeout": "0s"}});
+    let other_peoples = json!({"match": {"prefix": "/shop"}, "route": {"cluster": "shop"}});
+    for (routes, expected) in [
+        (json!([rest]), &["error[backend-route] Backend b has no route"][..]),
+        (json!([rest, to_b]), &["error[backend-route] earlier route 1"]),
+        (
+            json!([to_b]),
+            &[
+                "error[backend-route] Backend a has no route",
+                "warning[backend-route] GET /v1/models",
+            ],
+        ),
+        (json!([by_header]), &["warning[backend-route] GET /v1/models"]),
+        (json!([other_peoples, to_b, rest]), &[]),
+        (json!([]), &["error[backend-route] No route takes"]),
+    ] {
+        assert_change_finds(&host, json!({"routes": routes}), expected);
+    }
+    assert_change_finds(&[TO_B], json!({"name": "c"}), &["error[backend-route] no cluster b"]);
+    let unseen = json!({"route_config": null, "rds": {"route_config_name": "r", "config_source": {"ads": {}}}});
+    assert_change_finds(&[INNER, MANAGER], unseen, &["warning[backend-route] not in the file"]);
+    let unrouted = json!({"routing": null, "backends": {"gpu": {"max_concurrent": 4}}});
+    assert_finds(
+        &configured(two_hops(), unrouted),
+        &["warning[backend-route] `backends.gpu.cluster` to one of: a, b"],
+    );
+}
+
+#[test]
+fn metrics_and_timelines() {
+    assert_change_finds(
+        &[],
+        json!({"stats_config": null}),
+        &["warning[metric-labels] backend, rule"],
+    );
+    let unlogged = changed(two_hops(), &[INNER, MANAGER], json!({"access_log": null}));
+    assert_finds(&unlogged, &["warning[access-log] %FILTER_STATE(wasm.tokenclock:PLAIN)%"]);
+    assert_finds(&configured(unlogged, json!({"log": {"timelines": "failures"}})), &[]);
+}
+
+#[test]
+fn no_part_of_a_bootstrap_can_make_the_check_panic() {
+    fn pointers(value: &Value, path: String, all: &mut BTreeSet<String>) {
+        let keys = value.as_object().into_iter().flatten().map(|(key, it)| (key.clone(), it));
+        let items =
+            value.as_array().into_iter().flatten().enumerate().map(|(at, it)| (at.to_string(), it));
+        keys.chain(items).for_each(|(key, child)| pointers(child, format!("{path}/{key}"), all));
+        all.insert(path);
+    }
+    let (good, mut all) =
+        (changed(two_hops(), &[], json!({"stats_config": null})), BTreeSet::new());
+    pointers(&good, String::new(), &mut all);
+    let mut reports = 0;
+    for pointer in &all {
+        for wrong in [json!(u64::MAX), json!(["-1e400s"])] {
+            let mut bootstrap = good.clone();
+            *bootstrap.pointer_mut(pointer).unwrap() = wrong;
+            let checked =
+                Proxies::from_values(&[&bootstrap]).and_then(|it| check(&it, "tokenclock"));
+            reports += usize::from(checked.is_ok());
+        }
+    }
+    assert!(reports > all.len(), "most damage leaves something to check");
+}

@@ -1,0 +1,167 @@
+//! The manifests for Istio and Envoy Gateway. No control plane runs here: stand-ins turn the
+//! generated manifests into Envoy's configuration, and each proxy is a real Envoy process.
+
+mod failover;
+mod gateway;
+mod istio;
+mod model;
+
+use anyhow::Result;
+use tokenclock::check::envoy::{Proxies, check};
+use tokenclock::envoy::{Envoy, Launch};
+
+use self::model::Manifests;
+use crate::install::{assert_refused as assert_command_refused, printed, tokenclock};
+use crate::support::*;
+
+const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../envoy/mesh");
+const KEY: &str = "key-of-b";
+
+/// `b` stands for a hosted service, with a path and a key of its own.
+fn backends_file(a: &Backend, b: &Backend) -> Value {
+    json!({
+        "backends": {
+            "a": {"url": a.url()},
+            "b": {"url": format!("{}/team/v1", b.url()), "api_key_env": "B_KEY"},
+        },
+        // Health would move traffic between the cases of a test.
+        "routing": {"signals": []},
+        "deadlines": {"first_token": "2s", "stall": "1s", "total": "30s"},
+        "rules": [{"name": "direct", "match": {"headers": {"x-use": "b"}}, "routing": {"prefer": ["b"], "fallback": []}}],
+    })
+}
+
+async fn start(bootstrap: &Value) -> Result<Envoy> {
+    let launch = Launch { env: vec![("B_KEY".into(), KEY.into())], ..Launch::default() };
+    seats::in_turn(Envoy::start_raw(bootstrap, &launch)).await
+}
+
+async fn assert_no_trap(proxies: &[&Envoy]) -> Result<()> {
+    let mut dumps = Vec::<Value>::new();
+    for envoy in proxies {
+        dumps.push(serde_json::from_str(&envoy.admin("/config_dump").await?)?);
+    }
+    let report = check(&Proxies::from_values(&Vec::from_iter(&dumps))?, "tokenclock")?;
+    assert!(report.passes(true), "{report}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_shipped_manifests_are_current() -> Result<()> {
+    let mut checked = 0;
+    for entry in std::fs::read_dir(SHIPPED)? {
+        let shipped = std::fs::read_to_string(entry?.path())?;
+        let written_by =
+            shipped.lines().find_map(|line| line.strip_prefix("# Written by `tokenclock "));
+        let Some(args) = written_by.map(|args| args.trim_end_matches("`.")) else { continue };
+        let mut command = tokenclock(args.split(' ').chain(["backends.yaml"]));
+        assert!(printed(command.current_dir(SHIPPED)).await? == shipped, "run `make envoy-files`");
+        checked += 1;
+    }
+    assert_eq!(checked, 6);
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let backends =
+        json!({"backends": {"a": {"url": "https://192.0.2.1"}}, "retry": {"mark_status": 529}});
+    std::fs::write(&file, backends.to_string())?;
+    for (args, cause) in [
+        ("istio", "529 is none"),
+        ("istio --traffic-extension", "--setup drop-in"),
+        ("envoy-gateway --setup two-hops", "no front hop"),
+        ("envoy-gateway", "by a host name"),
+    ] {
+        assert_command_refused(
+            tokenclock(["generate"]).args(args.split(' ')).arg(file.path()),
+            &[cause],
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+/// What every set-up of one proxy must do.
+async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<()> {
+    let _seat = seats::one().await;
+    let (a, b) = (Backend::start("a", healthy()).await?, Backend::start("b", healthy()).await?);
+    let manifests =
+        Manifests::generate(&Vec::from_iter(args.split(' ')), &backends_file(&a, &b)).await?;
+    let envoy = start(&control_plane(&manifests)).await?;
+    assert_no_trap(&[&envoy]).await?;
+
+    // The prompt and the event are both over Envoy Gateway's default buffers.
+    a.play(Script::new().role().text("x".repeat(100_000)).finish());
+    let forged = Call::chat().prompt("y".repeat(200_000)).header(header::BACKEND, "b");
+    let client = Client::loopback()?;
+    for client in [&client, &Client::loopback_http2()?] {
+        let reply = client.send(envoy.url(), &forged).await;
+        assert_served_by(&reply, "a");
+        assert_eq!(content(&reply).len(), 100_000);
+    }
+
+    let to_b = Call::chat().header("x-use", "b").header("authorization", "Bearer mine");
+    assert_served_by(&client.send(envoy.url(), &to_b).await, "b");
+    assert_own_path_and_key(&b);
+
+    a.play(Script::new().role().tokens(2, ms(1)).hang());
+    assert_error_event(&client.send(envoy.url(), &Call::chat()).await, Outcome::StallTimeout);
+    a.play(Script::new().role().hang());
+    let late = client.send(envoy.url(), &Call::chat()).await;
+    match args.ends_with("held") {
+        true => assert_refused(&late, 504, Outcome::FirstTokenTimeout),
+        false => assert_error_event(&late, Outcome::FirstTokenTimeout),
+    }
+
+    let outcomes =
+        Vec::from_iter(envoy.wait_for_timelines(5).await?.into_iter().map(|it| it.outcome));
+    assert_eq!(outcomes, ["ok", "ok", "ok", "stall_timeout", "first_token_timeout"]);
+    let metrics = envoy.admin("/stats/prometheus").await?;
+    let counted =
+        ["tokenclock_attempts_total{", r#"backend="b""#, r#"rule="direct""#, r#"reason="ok""#];
+    assert!(
+        metrics.lines().any(|line| counted.iter().all(|part| line.contains(part))),
+        "{metrics}"
+    );
+    Ok(())
+}
+
+#[track_caller]
+fn assert_own_path_and_key(b: &Backend) {
+    let request = b.requests().pop().unwrap();
+    assert_eq!(request.path, "/team/v1/chat/completions");
+    assert_eq!(request.header("authorization"), Some(&*format!("Bearer {KEY}")));
+}
+
+#[tokio::test]
+async fn istio_wasm_plugin() -> Result<()> {
+    one_hop("istio --setup drop-in", istio::gateway).await
+}
+
+#[tokio::test]
+async fn a_traffic_extension_stands_for_the_same_proxy_as_a_wasm_plugin() -> Result<()> {
+    let file = json!({"backends": {"a": {"url": "http://192.0.2.1"}}, "mode": "observe"});
+    let plugin = Manifests::generate(&["istio", "--setup=drop-in"], &file).await?;
+    let extension =
+        Manifests::generate(&["istio", "--setup=drop-in", "--traffic-extension"], &file).await?;
+    assert_eq!(extension.spec("TrafficExtension")["wasm"]["pluginConfig"]["mode"], "observe");
+    assert_eq!(istio::gateway(&plugin), istio::gateway(&extension));
+    Ok(())
+}
+
+#[tokio::test]
+async fn istio_held() -> Result<()> {
+    one_hop("istio --setup held", istio::gateway).await
+}
+
+#[tokio::test]
+async fn envoy_gateway_extension_policy() -> Result<()> {
+    one_hop("envoy-gateway", gateway::proxy).await
+}
+
+#[tokio::test]
+async fn envoy_gateway_held() -> Result<()> {
+    one_hop("envoy-gateway --setup held", gateway::proxy).await
+}
