@@ -18,7 +18,9 @@ const ADVICE = {
 // No backend has worked on these, so asking again costs nothing.
 const NOT_STARTED = ["queue_full", "queue_timeout", "model_load_timeout"];
 // Lets the proxy's deadline come first: it says why.
-const GRACE_MS = 2000;
+const GRACE_MS = 5000;
+// With less time than this left, another try is not worth it.
+const LEAST_MS = 1000;
 
 type Reason = keyof typeof ADVICE;
 
@@ -96,7 +98,7 @@ async function* chat(url: string, model: string, prompt: string, budgetMs: numbe
       return yield* attempt(url.replace(/\/+$/, ""), body, deadline - performance.now());
     } catch (error) {
       const waitMs = error instanceof CallError ? error.retryAfterMs : undefined;
-      if (waitMs === undefined || performance.now() + waitMs >= deadline) throw error;
+      if (waitMs === undefined || deadline - performance.now() - waitMs < LEAST_MS) throw error;
       await sleep(waitMs);
     }
   }

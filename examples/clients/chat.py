@@ -25,7 +25,9 @@ ADVICE = {
     "unreachable": "the proxy did not answer",
 }
 # Lets the proxy's deadline come first: it says why.
-GRACE_S = 2.0
+GRACE_S = 5.0
+# With less time than this left, another try is not worth it.
+LEAST_S = 1.0
 
 
 class CallError(Exception):
@@ -88,7 +90,8 @@ def chat(url: str, model: str, prompt: str, budget_s: float) -> Iterator[str]:
             yield from attempt(url.rstrip("/"), body, deadline - time.monotonic())
             return
         except CallError as error:
-            if error.retry_after is None or time.monotonic() + error.retry_after >= deadline:
+            left_s = deadline - time.monotonic()
+            if error.retry_after is None or left_s - error.retry_after < LEAST_S:
                 raise
             time.sleep(error.retry_after)
 

@@ -73,14 +73,13 @@ async fn exercise(program: &str, client: &str) -> Result<()> {
     };
     let config = json!({
         "backends": {"a": {"max_concurrent": 1}},
-        "deadlines": {"queue": "200ms", "model_load": "300ms"},
+        "deadlines": {"queue": "200ms", "model_load": "300ms", "total": "10m"},
         "rules": [
             rule("slow", json!({"deadlines": {"min_tokens_per_second": 20, "rate_window": "1s"}})),
             rule("unqueued", json!({"admission": {"max_queued": 0}})),
         ],
     });
-    let rig =
-        Scenario::new(healthy()).setup(Setup::Held).without_fallback().config(config).start().await;
+    let rig = Scenario::new(healthy()).without_fallback().config(config).start().await;
     let run = async |model: &str, budget: &str| {
         let mut command = Command::new(program);
         command.arg(format!("{ROOT}/examples/clients/{client}")).args([
@@ -114,12 +113,12 @@ async fn exercise(program: &str, client: &str) -> Result<()> {
         rig.wait_until_idle().await;
     }
 
-    rig.a.play(Script::healthy(3000, ms(20)));
+    rig.a.play(Script::healthy(6000, ms(100)));
     let holder = rig.spawn(&Call::chat());
     wait_for_in_flight(&rig.a, 1).await;
     rig.a.play(healthy());
-    assert_failed(&run("m", "0.9").await, "queue_timeout", "");
-    assert_failed(&run("unqueued", "0.9").await, "queue_full", "");
+    assert_failed(&run("m", "1.9").await, "queue_timeout", "");
+    assert_failed(&run("unqueued", "1.9").await, "queue_full", "");
     // With time to spare, it waits out a refusal and asks again.
     let free_the_slot = async {
         let refused = |it: &Timeline| it.outcome == "queue_full";
@@ -134,7 +133,7 @@ async fn exercise(program: &str, client: &str) -> Result<()> {
     );
 
     rig.a.play(Script::loading());
-    assert_failed(&run("m", "0.9").await, "model_load_timeout", "");
+    assert_failed(&run("m", "1.9").await, "model_load_timeout", "");
     Ok(())
 }
 
