@@ -63,6 +63,7 @@ impl Sender {
         let reply = client::time(request, &call).await;
 
         let mut timeline = Timeline { request_id: Some(id), ..reply.to_timeline() };
+        separate_filter_waits(&mut timeline, &reply);
         if timeline.backend.is_none() || self.targets.len() > 1 {
             timeline.backend = Some(self.targets[target].name.clone());
         }
@@ -106,6 +107,33 @@ impl Sender {
             waited = start.elapsed();
         }
     }
+}
+
+/// A filter on the way says how much of the wait was its own, which would otherwise be blamed on
+/// the backend.
+fn separate_filter_waits(t: &mut Timeline, reply: &Reply) {
+    let Some(attempts) = reply.attempts() else { return };
+    let lines = reply.headers.get_all("server-timing").iter().filter_map(|line| line.to_str().ok());
+    let metrics: Vec<_> = lines.flat_map(|line| line.split(',')).map(str::trim).collect();
+    let Some(wait) = t.first_token_ms.as_mut().or(t.unanswered_ms.as_mut()) else { return };
+    let mut take = |name: &str| {
+        // The filter's metrics come after any of the backend's.
+        let mut values = metrics.iter().rev().filter_map(|metric| metric.strip_prefix(name));
+        let ms = values.find_map(|rest| rest.strip_prefix(";dur=")?.parse::<f64>().ok())?;
+        let ms = ms.max(0.0).min(*wait);
+        *wait = round(*wait - ms);
+        Some(ms)
+    };
+    (t.attempt, t.earlier_attempts_ms, t.queue_ms) =
+        (attempts, take("earlier_attempts"), take("queue"));
+    let earlier = t.earlier_attempts_ms.unwrap_or(0.0);
+    t.total_ms = t.total_ms.map(|ms| round(ms - earlier));
+    t.start_unix_ms = t.start_unix_ms.map(|ms| ms + earlier as u64);
+    let before_dispatch = earlier + t.queue_ms.unwrap_or(0.0);
+    for moment in [&mut t.headers_ms, &mut t.first_byte_ms, &mut t.first_text_ms] {
+        *moment = moment.map(|ms| round((ms - before_dispatch).max(0.0)));
+    }
+    t.split_first_token(reply.usage.prefill_ms);
 }
 
 /// The filter's word for a kind of error.

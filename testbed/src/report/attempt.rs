@@ -74,10 +74,10 @@ impl Attempt for Timeline {
     }
 
     fn was_buffered(&self) -> bool {
-        /// No model takes less for a token.
-        const FASTEST_GAP_MS: f64 = 0.25;
+        /// Hardly a model takes less for a token.
+        const FASTEST_GAP_MS: f64 = 0.4;
         /// Speculative decoding gives a few tokens a step; this many come from a buffer.
-        const BATCH: f64 = 6.0;
+        const BATCH: f64 = 8.0;
         let tokens =
             self.output_tokens.unwrap_or(0).saturating_sub(self.reasoning_tokens.unwrap_or(0));
         // Some APIs send a tool call whole.
@@ -95,12 +95,11 @@ impl Attempt for Timeline {
         let all_at_once = stream < wait / 10.0
             && (stream < tokens * FASTEST_GAP_MS || self.gap_mean_ms.is_none());
         // None of n gaps lies more than √n deviations above their mean. A longer one proves that
-        // the mean gap between arrivals is that of several tokens.
-        let in_batches = (self.gap_max_ms.zip(self.gap_mean_ms).zip(self.gap_cv)).is_some_and(
-            |((longest, per_token), cv)| {
-                longest > BATCH * per_token * (1.0 + cv * (tokens / BATCH).sqrt())
-            },
-        );
+        // an arrival brings more than two tokens, where a mere pause would have raised the CV.
+        let pace = self.gap_max_ms.zip(self.gap_mean_ms).zip(self.gap_cv);
+        let in_batches = pace.is_some_and(|((longest, per_token), cv)| {
+            longest > per_token * BATCH.max(2.0 * (1.0 + cv * (tokens / 2.0).sqrt()))
+        });
         all_at_once || in_batches
     }
 }

@@ -112,7 +112,9 @@ pub fn stages(log: &Log) -> Vec<Block> {
     let parts =
         Stage::ALL.into_iter().filter(|stage| own(stage) && !stage.is_part_of_first_token());
     let all_ms: f64 = parts.map(|stage| log.stage(stage).sum()).sum();
-    let happened = |stage: &Stage| *stage != Stage::Unanswered || log.stage(*stage).count() > 0;
+    // These two cannot happen unseen, so where no timeline has them there were none.
+    let always_seen = [Stage::Backoff, Stage::Unanswered];
+    let happened = |stage: &Stage| !always_seen.contains(stage) || log.stage(*stage).count() > 0;
     let stages = Stage::ALL.into_iter().filter(own).filter(happened).map(|stage| {
         let indent = if stage.is_part_of_first_token() { "  " } else { "" };
         let of_time = percent(log.stage(stage).sum() / all_ms.max(f64::MIN_POSITIVE));

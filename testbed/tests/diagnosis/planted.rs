@@ -1,5 +1,4 @@
 //! Each cause is planted in the mock GPU. The report names it, or says that the data cannot tell.
-//! A buffering proxy needs real sockets, and is in `probe`.
 
 use std::time::Duration;
 
@@ -138,6 +137,7 @@ fn prefill_contention_is_named_with_no_calm_period_to_compare() {
         diagnose(simulate_with(&Profile::vllm(), &calm(40), 0, Competitors::prefill(3)));
     let finding = diagnosis.findings.iter().find(|finding| finding.cause == PrefillContention);
     assert!(finding.is_some_and(|finding| finding.attempts >= 36), "{diagnosis:?}");
+    assert!(!named(&diagnosis).contains(&(Buffering, Inferred)));
 }
 
 #[test]
@@ -145,6 +145,16 @@ fn long_outputs_are_not_taken_for_a_slow_server() {
     let diagnosis =
         diagnose(simulate(&Profile::vllm(), &every_third(60, |request| request.output = 1000)));
     assert_eq!(named(&diagnosis), [(LongOutputs, Measured)]);
+}
+
+#[test]
+fn a_buffering_proxy_is_not_taken_for_a_late_first_token() {
+    for batch in [20, 1000] {
+        let diagnosis =
+            diagnose(simulate(&Profile::vllm(), &every_third(60, |request| request.batch = batch)));
+        assert_eq!(named(&diagnosis), [(Buffering, Inferred)]);
+        assert_eq!(diagnosis.findings[0].attempts, 20);
+    }
 }
 
 #[test]

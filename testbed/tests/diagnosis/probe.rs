@@ -81,6 +81,21 @@ async fn more_requests_than_slots_show_as_a_queue() {
 }
 
 #[tokio::test]
+async fn a_filters_own_waits_are_not_blamed_on_the_backend() {
+    let script = Script::new()
+        .header("x-tokenclock-attempts", "2")
+        .header("server-timing", "earlier_attempts;dur=200.0, queue;dur=600.0");
+    let script = script.wait(ms(800)).tokens(3, ms(2)).finish().done();
+    let (backend, folder) = (Backend::start("a", script).await.unwrap(), Folder::new());
+    let result = folder.json(&format!("probe {} -m m -n 1 -o out", backend.url())).await;
+    let t = &folder.timelines("out")[0];
+    assert_eq!((t.attempt, t.earlier_attempts_ms, t.queue_ms), (2, Some(200.0), Some(600.0)));
+    let first_token_ms = t.first_token_ms.unwrap();
+    assert!((number(&result["first_token_p50_ms"]) - first_token_ms - 800.0).abs() < 0.01);
+    assert!((t.total_ms.unwrap() - t.stream_ms.unwrap() - first_token_ms - 600.0).abs() < 0.01);
+}
+
+#[tokio::test]
 async fn a_rate_does_not_wait_for_answers() {
     let backend = Backend::start("a", Script::healthy(3, ms(1000))).await.unwrap();
     Folder::new().json(&format!("probe {} -m m -n 6 --rate 5", backend.url())).await;
@@ -198,14 +213,9 @@ async fn a_proxy_that_buffers_is_named_and_one_that_streams_is_not() {
             .await;
         let expected = if limit == 1 { json!([]) } else { json!([proxy]) };
         assert_eq!(result["comparison"]["buffers"], expected, "{result:#}");
-        folder.json("report out").await
+        assert_eq!(folder.json("report out").await["segments"]["backend"][&proxy]["completed"], 3);
     };
-    let (streaming, in_batches, whole) =
-        tokio::join!(compare(1), compare(4096), compare(usize::MAX));
-    assert!(!streaming["findings"].to_string().contains("\"buffering\""), "{streaming:#}");
-    for report in [in_batches, whole] {
-        assert_eq!(finding(&report, "buffering")["attempts"], 3);
-    }
+    tokio::join!(compare(1), compare(4096), compare(usize::MAX));
 }
 
 #[tokio::test]

@@ -176,6 +176,28 @@ async fn extreme_and_empty_timelines_give_a_report() {
     }
 }
 
+/// The filter of release 0.1.0 wrote this log. Never change it: people keep their old logs.
+#[tokio::test]
+async fn a_log_of_format_1_still_opens() {
+    let folder = Folder::new().with("log", include_str!("format-1.jsonl"));
+    let report = folder.json("report log").await;
+    let outcomes = json!({
+        "ok": 16, "first_token_timeout": 1, "queue_timeout": 3, "stall_timeout": 1,
+        "upstream_error (server_error)": 1,
+    });
+    assert_eq!((&report["outcomes"], &report["read"]["damaged"]), (&outcomes, &json!(0)));
+    let findings = report["findings"].as_array().unwrap();
+    assert!(findings.iter().map(|finding| &finding["cause"]).eq(["filter_queue", "long_prompts"]));
+    let output = folder.run("report log --request probe-fcde7ef0-0").await.succeeded();
+    output
+        .says("tenant acme")
+        .says("dispatch to first token: 68 ms; backend queue: 28 ms; prefill: 41 ms");
+    output.says("mean 19 ms, CV 0.37").says("input 129, cached 0, output 24");
+    let output = folder.run("report log --request probe-b4b2ab12-0").await.succeeded();
+    output.says("retry failover, to b").says("Attempt 2: ok, 484 ms");
+    folder.run("report log --suggest").await.succeeded().says("0 of 16 that completed");
+}
+
 #[tokio::test]
 async fn standard_input_is_read() {
     let folder = Folder::new();

@@ -15,6 +15,8 @@ pub struct Request {
     pub input: u32,
     pub output: u32,
     pub tenant: &'static str,
+    /// A proxy on the way lets this many tokens through at a time.
+    pub batch: usize,
 }
 
 /// Short requests, so far apart that each has the GPU to itself.
@@ -24,6 +26,7 @@ pub fn calm(count: u32) -> Vec<Request> {
         input: 100 + n % 7 * 10,
         output: 40 + n % 5 * 10,
         tenant: ["acme", "globex", "initech"][n as usize % 3],
+        batch: 1,
     };
     (0..count).map(request).collect()
 }
@@ -86,11 +89,15 @@ fn run_until(engine: &mut Engine, mut now: Duration, end: Duration) -> Vec<Token
 
 fn timeline(request: &Request, tokens: &[&Token], reports_prefill: bool) -> Timeline {
     let (mut arrivals, mut gaps) = (Arrivals::default(), GapStats::default());
-    tokens
-        .iter()
-        .filter_map(|token| arrivals.note(Instant::default() + token.at, 1))
-        .for_each(|gap| gaps.add(gap));
-    let (first, last) = (tokens[0], tokens[tokens.len() - 1]);
+    let batches: Vec<_> =
+        tokens.chunks(request.batch).map(|batch| (batch[batch.len() - 1], batch.len())).collect();
+    for (token, count) in &batches {
+        arrivals
+            .note(Instant::default() + token.at, *count as u32)
+            .into_iter()
+            .for_each(|gap| gaps.add(gap));
+    }
+    let (first, last) = (batches[0].0, tokens[tokens.len() - 1]);
     assert!(last.last, "the simulation ended before a request did");
     let mut timeline = Timeline {
         start_unix_ms: Some(START_UNIX_MS + request.at.as_millis() as u64),

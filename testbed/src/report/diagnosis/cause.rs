@@ -148,8 +148,8 @@ impl Blames {
 
     fn stream(&mut self, t: &Timeline, norm: &Norm) {
         if t.ended(Outcome::StallTimeout) {
-            return self
-                .add(Cause::Stalls, t.deadlines.and_then(|limits| limits.stall_ms).unwrap_or(0.0));
+            let writing = t.gap_mean_ms.unwrap_or(0.0) * t.output_tokens.unwrap_or(0) as f64;
+            return self.add(Cause::Stalls, (t.stream_ms.unwrap_or(0.0) - writing).max(0.0));
         }
         let too_slow = t.ended(Outcome::SlowStream);
         let enough = too_slow || t.output_tokens.is_none_or(|tokens| tokens >= FEWEST_PACED_TOKENS);

@@ -142,7 +142,7 @@ fn convert(mut value: Value) -> Found {
 /// Undoes what log stores do to values: a protobuf Struct makes `3.0` of a count, and others keep
 /// only strings.
 fn restore_types(value: &mut Value) {
-    const COUNTS: [&str; 6] = [KEY, "attempt", "status", "tool_calls", "gap_cv", "gap_count"];
+    const NUMBERS: [&str; 5] = [KEY, "attempt", "status", "tool_calls", "gap_cv"];
     const FLAGS: [&str; 3] = ["streaming", "cold_start", "would_queue"];
     let Some(members) = value.as_object_mut() else { return };
     members.retain(|_, member| !member.is_null());
@@ -154,7 +154,7 @@ fn restore_types(value: &mut Value) {
             flag.into_iter().for_each(|flag| *member = flag.into());
         } else if (key.ends_with("_ms")
             || key.ends_with("_tokens")
-            || COUNTS.contains(&key.as_str()))
+            || NUMBERS.contains(&key.as_str()))
             && let Some(number) = as_number(member).filter(|_| !member.is_u64())
         {
             let is_whole = number.fract() == 0.0 && number >= 0.0;

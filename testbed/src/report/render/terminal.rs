@@ -14,7 +14,7 @@ const LABEL_WIDTH: usize = 12;
 
 pub fn render(blocks: &[Block]) -> String {
     let render = |block: &Block| match block {
-        Block::Heading(text) => format!("\n{}\n", printable(text).to_uppercase()),
+        Block::Heading(text) => printable(text).to_uppercase() + "\n",
         Block::Text(text) => wrap("", text),
         Block::List(items) => items.iter().map(|item| wrap("- ", item)).collect(),
         Block::Table(rows) => table(rows),
@@ -26,7 +26,15 @@ pub fn render(blocks: &[Block]) -> String {
         Block::Waterfalls(waterfalls) => bars(waterfalls),
         Block::Plots(_) => String::new(),
     };
-    blocks.iter().map(render).collect::<String>().trim_start().to_owned()
+    let mut out = String::new();
+    for (index, block) in blocks.iter().enumerate() {
+        let stands_apart = matches!(block, Block::Heading(_) | Block::Card(..) | Block::Table(_));
+        if stands_apart && index > 0 && !matches!(blocks[index - 1], Block::Heading(_)) {
+            out.push('\n');
+        }
+        out += &render(block);
+    }
+    out
 }
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is not an error.
