@@ -96,8 +96,8 @@ impl Attempt for Timeline {
             && (stream < tokens * FASTEST_GAP_MS || self.gap_mean_ms.is_none());
         // None of n gaps lies more than √n deviations above their mean. A longer one proves that
         // an arrival brings more than two tokens, where a mere pause would have raised the CV.
-        let pace = self.gap_max_ms.zip(self.gap_mean_ms).zip(self.gap_cv);
-        let in_batches = pace.is_some_and(|((longest, per_token), cv)| {
+        let (pace, cv) = (self.gap_max_ms.zip(self.gap_mean_ms), self.gap_cv.unwrap_or(0.0));
+        let in_batches = pace.is_some_and(|(longest, per_token)| {
             longest > per_token * BATCH.max(2.0 * (1.0 + cv * (tokens / 2.0).sqrt()))
         });
         all_at_once || in_batches
