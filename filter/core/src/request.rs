@@ -144,6 +144,17 @@ impl Stamp {
     }
 }
 
+/// The tenant's name for a timeline. Where the header may be a credential, a digest stands for it.
+pub fn tenant_label(config: &Config, headers: &Headers) -> Option<String> {
+    let name = config.tenant_header.as_ref()?;
+    let value = headers.get(name)?;
+    let secret = ["auth", "key", "token", "cookie", "secret", "jwt", "session", "password"];
+    Some(match secret.iter().any(|word| name.contains(word)) {
+        true => format!("digest-{:08x}", key_of(value) >> 32),
+        false => label(value),
+    })
+}
+
 /// The id of the trace that a request belongs to, from W3C or B3 headers.
 pub fn trace_id(headers: &Headers) -> Option<String> {
     let id = (headers.text("traceparent").and_then(|value| value.split('-').nth(1)))

@@ -23,8 +23,13 @@ const GRACE: Duration = Duration::from_millis(100);
 /// to ordinary streams, so bodies are never paused.
 const SMALLEST_SAFE_LIMIT: usize = 256 << 10;
 
-/// The most that is kept back. After a read this large the next may be huge, so there is no pause.
+/// The most that is kept back.
 const MOST_HELD: usize = 64 << 10;
+
+/// After a read above `MOST_HELD` the next may be huge, so the stream is not paused again until
+/// this many in a row were small. Time would not do: a blocked client makes a long gap, then a burst.
+const CALM_READS: u8 = 16;
+const SMALL_READ: usize = 8 << 10;
 
 pub enum Relay {
     /// The attempt has not committed.
@@ -103,7 +108,7 @@ impl Stream {
                 let mut message = "allow_on_headers_stop_iteration is off, so headers cannot be held: a deadline that passes after the backend's 200 ends the stream instead of becoming a 504".to_owned();
                 let keys = config.needs_held_headers();
                 if !keys.is_empty() {
-                    message += &format!(", and these settings cannot be honoured in full: {}", keys.join(", "));
+                    message += &format!(", and these settings cannot be honoured in full, since a rule by model matches only after dispatch and a 200 cannot be retried: {}", keys.join(", "));
                 }
                 message
             });
@@ -166,7 +171,11 @@ impl Stream {
         let (held, unfinished, most) =
             (self.response.held(), self.attempt.unfinished(), most_held(around));
         let stays_ready = self.attempt.sends_error_events() && most > 0 && !end;
-        if !stays_ready || chunk.len() > most || unfinished > most.min(held) {
+        self.burst = match chunk.len() {
+            len if len > most || (self.burst > 0 && len > SMALL_READ) => CALM_READS,
+            _ => self.burst.saturating_sub(1),
+        };
+        if !stays_ready || self.burst > 0 || unfinished > most.min(held) {
             return self.response.pass(end);
         }
         if unfinished == 0 && self.response.is_buffering() {

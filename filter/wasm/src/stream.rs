@@ -43,6 +43,8 @@ pub struct Stream {
     pub response: Valve,
     pub intake: Intake,
     pub relay: Relay,
+    /// Small reads still to come before a burst counts as over.
+    pub burst: u8,
 }
 
 impl Stream {
@@ -54,6 +56,7 @@ impl Stream {
             response: Valve::new(BufferType::HttpResponseBody),
             intake: Intake::default(),
             relay: Relay::default(),
+            burst: 0,
         }
     }
 

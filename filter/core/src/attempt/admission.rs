@@ -33,6 +33,7 @@ pub struct Waiting {
     pub next_look: Instant,
     /// What the ledger has on record for this attempt.
     pub claim: Option<Claim>,
+    /// It has made a claim before, and so has been counted and let into the queue.
     counted: bool,
     candidates: Vec<Candidate>,
     /// The first preferred backend, and why it should not serve.
@@ -222,10 +223,10 @@ impl Attempt {
         if self.waiting.claim.as_ref() == Some(&claim) {
             return Admitted::Queued;
         }
-        let all = self.rule.admission.max_queued;
+        let counted = core::mem::replace(&mut self.waiting.counted, true);
+        let all = if counted { u32::MAX } else { self.rule.admission.max_queued };
         let class =
             if claim.class == Class::Batch { self.rule.admission.batch_part(all) } else { all };
-        let counted = core::mem::replace(&mut self.waiting.counted, true);
         let new_call = !counted && self.timeline.attempt == 1;
         let admitted = guard.ledger.claim(now, &claim, Room { all, class }, new_call);
         self.waiting.claim = (admitted == Admitted::Queued).then_some(claim);
@@ -269,7 +270,29 @@ impl Attempt {
         self.rerouted = id != first && signal.is_some() && self.timeline.attempt == 1;
     }
 
-    pub(super) fn start(&mut self, guard: &mut Guard, now: Instant, slot: Slot) -> Option<Action> {
+    /// A slot has come for a waiter. It often comes free because its backend has just failed, so
+    /// the waiter takes it only if it would still choose that backend.
+    pub(super) fn take_slot(
+        &mut self,
+        guard: &mut Guard,
+        now: Instant,
+        slot: Slot,
+    ) -> Option<Action> {
+        let id = guard.backends.with_key(slot.backend);
+        let probes = self
+            .waiting
+            .candidates
+            .iter()
+            .any(|it| Some(it.id) == id && it.choice == Choice::Probe);
+        if probes || self.plan(guard, now).candidates.iter().any(|it| Some(it.id) == id) {
+            return self.start(guard, now, slot);
+        }
+        (self.waiting.claim, self.slot) = (None, Some(slot));
+        self.leave(guard, now);
+        self.look(guard, now)
+    }
+
+    fn start(&mut self, guard: &mut Guard, now: Instant, slot: Slot) -> Option<Action> {
         (self.waiting.claim, self.slot) = (None, Some(slot));
         if now >= self.total_due() {
             return self.refuse(guard, now, Outcome::TotalTimeout);

@@ -22,10 +22,10 @@ use std::sync::Arc;
 
 use crate::config::{BackendId, Rule};
 use crate::guard::{Guard, Wake};
-use crate::headers::{Headers, label};
+use crate::headers::Headers;
 use crate::health::{Report, Witness};
 use crate::names::{Limit, Mode, Outcome, header};
-use crate::request::{Destinations, Request, Stamp, trace_id};
+use crate::request::{Destinations, Request, Stamp, tenant_label, trace_id};
 use crate::shared::calls::{self, Call};
 use crate::shared::ledger::Slot;
 use crate::time::{Instant, to_ms};
@@ -104,7 +104,7 @@ impl Attempt {
             trace_id: trace_id(headers),
             attempt: number,
             start_unix_ms: Some(unix_ms),
-            tenant: config.tenant_header.as_ref().and_then(|name| headers.get(name)).map(label),
+            tenant: tenant_label(config, headers),
             ..Timeline::new()
         };
         // Only an enforced attempt is ever retried, so a retry is enforced too.
@@ -252,7 +252,7 @@ impl Attempt {
     /// Follows [`Guard::poll`].
     pub fn wake(&mut self, guard: &mut Guard, now: Instant, wake: Wake) -> Option<Action> {
         let action = match wake {
-            Wake::Slot(slot) => self.start(guard, now, slot),
+            Wake::Slot(slot) => self.take_slot(guard, now, slot),
             Wake::Timer => {
                 self.timer = None;
                 self.check_clocks(guard, now)

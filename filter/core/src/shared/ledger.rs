@@ -198,8 +198,7 @@ impl Ledger {
             if new_call {
                 book.budget.earn(now);
             }
-            let place = own.waiting.iter().position(|other| other.attempt == claim.attempt);
-            let waited = place.map(|place| own.waiting.remove(place)).is_some();
+            own.waiting.retain(|other| other.attempt != claim.attempt);
             let share = own.deal(&book.rows, Some(claim));
             if let Some(&(_, slot)) = share.iter().find(|(attempt, _)| *attempt == claim.attempt) {
                 own.start(claim.attempt, slot);
@@ -207,9 +206,7 @@ impl Ledger {
             }
             let waiting = || book.rows.iter().chain([&*own]).flat_map(|row| &row.waiting);
             let of_class = waiting().filter(|other| other.class == claim.class).count();
-            if !waited
-                && (waiting().count() >= room.all as usize || of_class >= room.class as usize)
-            {
+            if waiting().count() >= room.all as usize || of_class >= room.class as usize {
                 return Admitted::Full;
             }
             own.waiting.push(claim.clone());
