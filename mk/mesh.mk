@@ -1,19 +1,18 @@
 # Monitoring, the mesh manifests and the examples.
 
 NODE_TOOLS := testbed/tools/node_modules
-PYTHON_TOOLS := $(CACHE)/python-lint
 ISTIO_MODELS := $(CACHE)/istio-models
 # Istio 1.31's models need this release.
 PYTHON_314 ?= python3.14
-OWN_PYTHON := examples/clients/chat.py testbed/tools/validate_istio.py
+SDK_PYTHON_FILES += examples/clients/chat.py testbed/tools/validate_istio.py
 OWN_TYPESCRIPT := examples/clients/chat.mts testbed/tools/validate-manifests.mts
 MANIFESTS := $(wildcard envoy/mesh/istio-*.yaml envoy/mesh/envoy-gateway-*.yaml)
 E2E := cargo test --locked --workspace --test e2e --
 
-LINT_TARGETS += lint-examples
+LINT_TARGETS += lint-typescript
 CI_TARGETS += test-alerts test-manifests test-with-tools
 
-.PHONY: mesh-files lint-examples test-alerts test-dashboard test-manifests test-manifests-istio \
+.PHONY: mesh-files lint-typescript test-alerts test-dashboard test-manifests test-manifests-istio \
 	test-examples test-with-tools
 
 envoy-files: mesh-files
@@ -29,17 +28,9 @@ mesh-files: testbed
 $(NODE_TOOLS)/.package-lock.json: testbed/tools/package-lock.json
 	npm ci --prefix testbed/tools --ignore-scripts --no-audit --no-fund --loglevel error
 
-$(PYTHON_TOOLS)/ready: testbed/tools/requirements.txt
-	python3 -m venv $(PYTHON_TOOLS)
-	$(PYTHON_TOOLS)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
-	@touch $@
-
-lint-examples: $(NODE_TOOLS)/.package-lock.json $(PYTHON_TOOLS)/ready
-	$(PYTHON_TOOLS)/bin/ruff check --config testbed/tools/ruff.toml $(OWN_PYTHON)
-	$(PYTHON_TOOLS)/bin/ruff format --check --config testbed/tools/ruff.toml $(OWN_PYTHON)
-	$(PYTHON_TOOLS)/bin/mypy --strict $(OWN_PYTHON)
-	$(NODE_TOOLS)/.bin/tsc --project testbed/tools
-	$(NODE_TOOLS)/.bin/biome check --error-on-warnings --indent-style=space --line-width=100 $(OWN_TYPESCRIPT)
+lint-typescript: $(NODE_TOOLS)/.package-lock.json sdks/node_modules/.package-lock.json
+	sdks/node_modules/.bin/tsc --project testbed/tools
+	sdks/node_modules/.bin/biome check --error-on-warnings --indent-style=space --line-width=100 $(OWN_TYPESCRIPT)
 
 test-alerts: ## Check that each alert fires, and stays quiet, when it should
 	@mk/need.sh promtool prometheus

@@ -255,12 +255,13 @@ impl<'a> Site<'a> {
     /// On a shared gateway most routes are other people's. Where some name a backend, those are
     /// taken, with the routes for the same paths that serve whatever the filter does not route.
     fn routes_of_calls(&self) -> Vec<Route<'a>> {
-        let forwarding: Vec<_> =
-            self.hop.routes().filter(|route| route.action().exists()).collect();
+        let forwards =
+            |route: &Route| route.action().exists() && route.may_carry_calls(&self.config);
+        let forwarding: Vec<_> = self.hop.routes().filter(forwards).collect();
         let named: Vec<_> =
             forwarding.iter().filter(|it| it.names_a_backend(&self.config)).collect();
         let of_calls = |route: &&Route| match named.is_empty() {
-            true => route.may_carry_calls(&self.config) && route.runs(self.listed()),
+            true => route.runs(self.listed()),
             false => named
                 .iter()
                 .any(|it| std::ptr::eq(it.host.0, route.host.0) && it.path() == route.path()),

@@ -30,6 +30,7 @@ pub fn check(proxies: &Proxies, name: &str) -> Result<Report> {
                 let site = Site::new(hop, position, plugin, config, &hops);
                 traps::ALL.iter().for_each(|trap| trap(&site, &mut report));
                 traps::only_once(&site, |other| our_plugin(other, name).is_some(), &mut report);
+                report.has_drop_in |= !site.holds_headers();
                 let described = describe(&site);
                 if !report.sites.contains(&described) {
                     report.sites.push(described);
@@ -67,9 +68,7 @@ fn describe(site: &Site) -> String {
     {
         (true, true) => "two-hops set-up",
         (true, false) => "held set-up",
-        (false, _) => {
-            "drop-in set-up.\nWith allow_on_headers_stop_iteration, a missed first token would always be a 504"
-        }
+        (false, _) => "drop-in set-up",
     };
     format!("The filter is on the {}, in the {setup}.", site.hop.place())
 }

@@ -1,5 +1,6 @@
 //! The resources of one or more Envoys, from bootstraps, config dumps and xDS files alike.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +22,7 @@ const DUMPED: [(Kind, &str, &str); 9] = [
     (Kind::Filter, "ecds_filters", "ecds_filter"),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Listener,
     Cluster,
@@ -37,6 +38,8 @@ pub struct Proxy {
     /// `null` if the file has none.
     pub bootstrap: Value,
     resources: Vec<(Kind, Value)>,
+    /// Places in `resources`. A sidecar has thousands of routes, and as many clusters.
+    by_name: HashMap<(Kind, String), usize>,
     /// Whether clusters may come from a management server that the file does not show.
     pub has_unseen_clusters: bool,
 }
@@ -122,8 +125,11 @@ impl Proxy {
     }
 
     fn add<'a>(&mut self, kind: Kind, found: impl IntoIterator<Item = Node<'a>>) {
-        let found = found.into_iter().filter(|node| node.exists());
-        self.resources.extend(found.map(|node| (kind, node.0.clone())));
+        for node in found.into_iter().filter(|node| node.exists()) {
+            let name = node.at("name").text().to_owned();
+            self.by_name.entry((kind, name)).or_insert(self.resources.len());
+            self.resources.push((kind, node.0.clone()));
+        }
     }
 
     pub fn all(&self, kind: Kind) -> impl Iterator<Item = Node<'_>> {
@@ -131,7 +137,8 @@ impl Proxy {
     }
 
     pub fn named(&self, kind: Kind, name: &str) -> Node<'_> {
-        self.all(kind).find(|node| node.at("name").text() == name).unwrap_or(Node::MISSING)
+        let place = self.by_name.get(&(kind, name.to_owned()));
+        place.map_or(Node::MISSING, |&place| Node(&self.resources[place].1))
     }
 }
 

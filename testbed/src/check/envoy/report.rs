@@ -27,6 +27,8 @@ pub struct Finding {
 pub struct Report {
     /// Where the filter is, and in which set-up.
     pub sites: Vec<String>,
+    /// That is a choice, not a trap, but it may have been made unawares.
+    pub has_drop_in: bool,
     pub findings: Vec<Finding>,
 }
 
@@ -77,7 +79,16 @@ impl At<'_> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.sites.iter().try_for_each(|site| writeln!(f, "{site}"))?;
+        self.sites.iter().take(PLACES_SHOWN).try_for_each(|site| writeln!(f, "{site}"))?;
+        if self.sites.len() > PLACES_SHOWN {
+            writeln!(f, "It is on {} more listeners.", self.sites.len() - PLACES_SHOWN)?;
+        }
+        if self.has_drop_in {
+            writeln!(
+                f,
+                "With allow_on_headers_stop_iteration, a missed first token is always a 504."
+            )?;
+        }
         for Finding { severity, trap, places, problem, fix } in &self.findings {
             let severity = if *severity == Severity::Error { "error" } else { "warning" };
             writeln!(f, "\n{severity}[{trap}]: {problem}")?;

@@ -90,7 +90,8 @@ fn hold_headers(mesh: &Mesh) -> Value {
 }
 
 fn client_limits(mesh: &Mesh) -> Value {
-    let limit = format!("{}Ki", mesh.spec.buffer_limit >> 10);
+    // Never below the filter's limit, nor below HTTP/2's smallest window.
+    let limit = format!("{}Ki", mesh.spec.buffer_limit.div_ceil(1 << 10).max(64));
     let settings = json!({
         "connection": { "bufferLimit": limit },
         "# window": "Over HTTP/2 the stream window is the buffer limit.",

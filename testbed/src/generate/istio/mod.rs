@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> Result<String> {
         _ => filter::held(&mesh),
     }];
     resources.push(filter::proxy_settings(&mesh));
-    resources.extend(traffic::resources(&mesh));
+    resources.extend(traffic::resources(&mesh)?);
     resources.extend(front_hop);
     resources.extend([deployment(&mesh), service(&mesh)]);
     Ok(match args.traffic_extension {

@@ -1,7 +1,8 @@
 //! The gateway's port, its routes, and how it reaches each backend.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
@@ -16,18 +17,29 @@ pub const DESTINATION_RULE: &str = "networking.istio.io/v1 DestinationRule";
 const MESH_HEADERS: [&str; 3] =
     ["x-envoy-peer-metadata", "x-envoy-peer-metadata-id", "x-forwarded-client-cert"];
 
-pub fn resources(mesh: &Mesh) -> Vec<Value> {
+pub fn resources(mesh: &Mesh) -> Result<Vec<Value>> {
     let mut resources = vec![gateway(mesh), routes(mesh)];
-    let mut described = BTreeSet::new();
-    for upstream in mesh.upstreams.iter().filter(|upstream| described.insert(host(upstream))) {
+    let mut described = BTreeMap::new();
+    for upstream in &mesh.upstreams {
+        let Upstream { backend, address, .. } = upstream;
+        let speaks = (address.tls, backend.http2, &backend.ca_file);
+        if let Some((other, spoken)) = described.insert(host(upstream), (&backend.name, speaks)) {
+            ensure!(
+                spoken == speaks,
+                "backends {other} and {} are one Service, so Istio needs the same scheme, `http2` \
+                 and `ca_file` for both",
+                backend.name
+            );
+            continue;
+        }
         if upstream.service.is_none() {
             resources.push(service_entry(mesh, upstream));
         }
-        if upstream.address.tls || upstream.backend.http2 {
+        if address.tls || backend.http2 {
             resources.push(destination_rule(mesh, upstream));
         }
     }
-    resources
+    Ok(resources)
 }
 
 pub fn cluster_name(upstream: &Upstream) -> String {

@@ -316,6 +316,7 @@ fn routes_to_backends() {
     let routes = two_hops().pointer(&host.concat()).unwrap()["routes"].clone();
     let (to_b, rest) = (&routes[0], &routes[1]);
     let by_header = json!({"match": {"prefix": "/"}, "route": {"cluster_header": "x-tokenclock-backend", "timeout": "0s"}});
+    let health = json!({"match": {"path": "/health"}, "route": {"cluster": "a"}});
     let other_peoples = json!({"match": {"prefix": "/shop"}, "route": {"cluster": "shop"}});
     for (routes, expected) in [
         (json!([rest]), &["error[backend-route] Backend b has no route"][..]),
@@ -328,7 +329,7 @@ fn routes_to_backends() {
             ],
         ),
         (json!([by_header]), &["warning[backend-route] GET /v1/models"]),
-        (json!([other_peoples, to_b, rest]), &[]),
+        (json!([other_peoples, health, to_b, rest]), &[]),
         (json!([]), &["error[backend-route] No route takes"]),
     ] {
         assert_change_finds(&host, json!({"routes": routes}), expected);

@@ -65,11 +65,12 @@ async fn the_shipped_manifests_are_current() -> Result<()> {
 #[tokio::test]
 async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
-    let backends =
-        json!({"backends": {"a": {"url": "https://192.0.2.1"}}, "retry": {"mark_status": 529}});
+    let backends = json!({"a": {"url": "https://192.0.2.1"}, "b": {"url": "http://b"}, "c": {"url": "https://b"}});
+    let backends = json!({"backends": backends, "retry": {"mark_status": 529}});
     std::fs::write(&file, backends.to_string())?;
     for (args, cause) in [
         ("istio", "529 is none"),
+        ("istio --setup held", "b and c are one Service"),
         ("istio --traffic-extension", "--setup drop-in"),
         ("envoy-gateway --setup two-hops", "no front hop"),
         ("envoy-gateway", "by a host name"),
@@ -80,6 +81,15 @@ async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
         )
         .await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_odd_buffer_limit_stays_within_envoy_gateways() -> Result<()> {
+    let file = json!({"backends": {"a": {"url": "http://192.0.2.1"}}, "buffer_limit": "1500KB"});
+    let proxy = gateway::proxy(&Manifests::generate(&["envoy-gateway"], &file).await?);
+    let report = check(&Proxies::from_values(&[&proxy])?, "tokenclock")?;
+    assert!(report.passes(true), "{report}");
     Ok(())
 }
 
