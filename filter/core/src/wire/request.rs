@@ -40,19 +40,26 @@ pub fn apply_edits(body: &[u8], edits: &[Edit]) -> Vec<u8> {
     edited
 }
 
-/// The closing brace of an object, before which members can be added.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct End {
-    at: usize,
-    empty: bool,
+/// An object to which members can be added. They go first, so that a long prompt need not move.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Object {
+    /// Just after its opening brace.
+    start: usize,
+    /// Known once it has closed.
+    empty: Option<bool>,
 }
 
-impl End {
-    fn insert(self, members: &str) -> Edit {
-        Edit {
-            range: self.at..self.at,
-            text: format!("{}{members}", if self.empty { "" } else { "," }),
+impl Object {
+    fn note(&mut self, value: &Value<'_>) {
+        match value.json {
+            Json::Close { empty } => self.empty = Some(empty),
+            _ => *self = Self { start: value.span.end, empty: None },
         }
+    }
+
+    fn insert(self, members: &str) -> Option<Edit> {
+        let comma = if self.empty? { "" } else { "," };
+        Some(Edit { range: self.start..self.start, text: format!("{members}{comma}") })
     }
 }
 
@@ -73,9 +80,9 @@ pub struct Found {
     caps: [Option<Limit>; 3],
     thinking_budget: Option<Limit>,
     /// The object that holds the cap, where that is not the body itself; or the null in its place.
-    options_end: Option<End>,
+    options: Object,
     null_options: Option<Range<usize>>,
-    end: Option<End>,
+    body: Object,
     encoded_bytes: usize,
     attachments: u64,
 }
@@ -86,11 +93,6 @@ fn is_scalar(value: &Value<'_>) -> bool {
 
 fn limit(value: &Value<'_>) -> Option<Limit> {
     is_scalar(value).then(|| Limit { span: value.span.clone(), tokens: value.count() })
-}
-
-fn end(value: &Value<'_>) -> Option<End> {
-    let Json::Close { empty } = value.json else { return None };
-    Some(End { at: value.span.start, empty })
 }
 
 impl Found {
@@ -107,7 +109,7 @@ impl Found {
 
     /// The object that holds the cap.
     pub fn options(&mut self, value: &Value<'_>) {
-        self.options_end = end(value);
+        self.options.note(value);
         self.null_options = is_scalar(value).then(|| value.span.clone());
         if !value.closes() {
             self.caps = Default::default();
@@ -115,7 +117,7 @@ impl Found {
     }
 
     pub fn body(&mut self, value: &Value<'_>) {
-        self.end = end(value);
+        self.body.note(value);
     }
 
     fn model(&mut self, value: &Value<'_>) {
@@ -207,7 +209,7 @@ impl RequestScanner {
         let (endpoint, mut found) = (&self.endpoint, self.found.clone());
         let spec = endpoint.dialect.spec();
         if !self.scanner.is_done() {
-            found.end = None;
+            found.body.empty = None;
         }
         for cap in found.caps.iter_mut().flatten() {
             cap.tokens = cap.tokens.filter(|tokens| *tokens > 0 || !spec.zero_cap_is_unlimited);
@@ -246,7 +248,9 @@ impl RequestFacts {
     /// `max_output_tokens`. A body that is not a whole JSON object gets none.
     pub fn edits(&self, model: Option<&str>, max_output_tokens: Option<u64>) -> Vec<Edit> {
         let (found, mut edits, mut added) = (&self.found, Vec::new(), Vec::new());
-        let Some(end) = found.end else { return edits };
+        if found.body.empty.is_none() {
+            return edits;
+        }
         if let Some(model) = model.filter(|model| found.model.as_deref() != Some(model)) {
             let text = serde_json::to_string(model).unwrap_or_default();
             match found.model_span.clone() {
@@ -259,7 +263,7 @@ impl RequestFacts {
             added.extend(self.cap_output(self.dialect.spec(), max, &mut edits));
         }
         if !added.is_empty() {
-            edits.push(end.insert(&added.join(",")));
+            edits.extend(found.body.insert(&added.join(",")));
         }
         // A handful of edits does not pay for the code of the standard sort.
         let mut ordered: Vec<Edit> = Vec::new();
@@ -291,8 +295,8 @@ impl RequestFacts {
         }
         let member = format!("\"{}\":{max}", spec.cap.filter(|_| !has_cap)?);
         let Some(options) = spec.cap_parent else { return Some(member) };
-        edits.push(match (found.options_end, found.null_options.clone()) {
-            (Some(end), _) => end.insert(&member),
+        edits.push(match (found.options.insert(&member), found.null_options.clone()) {
+            (Some(edit), _) => edit,
             (None, Some(range)) => Edit { range, text: format!("{{{member}}}") },
             (None, None) => return Some(format!("\"{options}\":{{{member}}}")),
         });

@@ -52,13 +52,13 @@ fn the_cap_is_lowered_or_added_in_the_dialects_own_field() {
             r#"{"n_predict":-1,"max_tokens":null,"max_completion_tokens":9}"#,
             r#"{"n_predict":64,"max_tokens":64,"max_completion_tokens":9}"#,
         ),
-        (Completions, r#"{"prompt":"a"}"#, r#"{"prompt":"a","max_tokens":64}"#),
-        (Responses, "\u{feff}{ }\n", "\u{feff}{ \"max_output_tokens\":64}\n"),
+        (Completions, r#"{"prompt":"a"}"#, r#"{"max_tokens":64,"prompt":"a"}"#),
+        (Responses, "\u{feff}{ }\n", "\u{feff}{\"max_output_tokens\":64 }\n"),
         (Gemini, "{}", r#"{"generationConfig":{"maxOutputTokens":64}}"#),
         (
             Gemini,
             r#"{"generation_config":{"topK":1}}"#,
-            r#"{"generation_config":{"topK":1,"maxOutputTokens":64}}"#,
+            r#"{"generation_config":{"maxOutputTokens":64,"topK":1}}"#,
         ),
         (
             Gemini,
