@@ -13,7 +13,7 @@ INSTALL_TOOL := CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --debug
 
 $(WASM_TEST_RUNNER):
 	@echo "Building wasm-bindgen-cli $(BINDGEN_VERSION) from crates.io into $(CACHE)"
-	$(INSTALL_TOOL) wasm-bindgen-cli@$(BINDGEN_VERSION) --bin $(@F) --root $(@D)/..
+	$(INSTALL_TOOL) wasm-bindgen-cli@$(BINDGEN_VERSION) --no-default-features --bin $(@F) --root $(@D)/..
 
 test-wasm: $(WASM_TEST_RUNNER) ## Run the core's tests on wasm32, in Node.js
 	@mk/need.sh node nodejs

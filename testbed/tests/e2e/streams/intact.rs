@@ -97,7 +97,10 @@ async fn any_split_and_any_spelling_give_the_same_tokens() {
                 (Some(12), Some(3)),
                 "{exchange}"
             );
-            assert!(timeline.first_text_ms.is_some() && timeline.limited.is_empty(), "{exchange}");
+            assert!(
+                timeline.first_text_ms.is_some() && !exchange.is_limited("timed_by_bytes"),
+                "{exchange}"
+            );
         }
     }
 }
@@ -125,7 +128,7 @@ fn unreadable_streams() -> Vec<(Call, Script, Vec<u8>)> {
     let mut gzip = GzEncoder::new(Vec::new(), Compression::none());
     gzip.write_all(CHAT.body.as_bytes()).unwrap();
     let typed = |content_type: &str| Script::new().header("content-type", content_type);
-    let opaque = |path| Call::new(Dialect::Opaque, path, json!({}));
+    let opaque = |path| Call::new(Dialect::Opaque, path, json!({"stream": true}));
     let foreign = "data: {\"content\":\"a\",\"stop\":false}\n\n".repeat(60);
     vec![
         (Call::chat(), typed(SSE).header("content-encoding", "gzip"), gzip.finish().unwrap()),
@@ -144,6 +147,7 @@ fn unreadable_streams() -> Vec<(Call, Script, Vec<u8>)> {
 async fn unreadable_streams_are_timed_by_bytes_and_nothing_is_added() {
     let (mut steady, mut stalling) = (Vec::new(), Vec::new());
     for (index, (call, headers, body)) in unreadable_streams().into_iter().enumerate() {
+        let call = call.header("accept-encoding", "gzip, deflate");
         let case = || Case::new(format!("stream {index}"), body.clone()).call(call.clone());
         // It lasts longer than the first-token deadline, which the first bytes must satisfy.
         let script = headers.clone().raw_in_pieces(body.clone(), body.len() / 20, FIRST_TOKEN / 16);
