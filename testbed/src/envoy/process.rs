@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -19,6 +20,8 @@ pub const STDERR: &str = "envoy.log";
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub workers: usize,
+    /// How often the access log is written. A short time costs CPU even when Envoy is idle.
+    pub log_flush: Duration,
     /// Additions to Envoy's environment.
     pub env: Vec<(String, String)>,
     /// Additions to its command line.
@@ -27,7 +30,7 @@ pub struct Launch {
 
 impl Default for Launch {
     fn default() -> Self {
-        Self { workers: 1, env: Vec::new(), args: Vec::new() }
+        Self { workers: 1, log_flush: Duration::from_millis(20), env: Vec::new(), args: Vec::new() }
     }
 }
 
@@ -60,7 +63,8 @@ impl Process {
         let log = |name| File::options().create(true).append(true).open(folder.path().join(name));
         let spawned = Command::new(binary)
             .args(["--config-path", BOOTSTRAP, "--admin-address-path", ADMIN_ADDRESS])
-            .args(["--disable-hot-restart", "--file-flush-interval-msec", "20"])
+            .arg("--disable-hot-restart")
+            .args(["--file-flush-interval-msec", &launch.log_flush.as_millis().to_string()])
             .args(["--concurrency", &launch.workers.to_string()])
             .args(&launch.args)
             .envs(launch.env.iter().cloned())

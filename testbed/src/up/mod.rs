@@ -20,7 +20,8 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let mut config_saved = args.config.as_deref().and_then(modified);
-    let spec = args.spec()?;
+    let mut spec = args.spec()?;
+    spec.launch.log_flush = POLL;
     check_port(spec.listen, "--listen")?;
     check_port(spec.admin, "--admin")?;
     let open_log = |path| File::options().create(true).append(true).open(path);
@@ -50,7 +51,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         if stopping {
             // Attempts that have just ended are still on their way to the log.
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(2 * POLL).await;
         }
         let ended = envoy.exit_status();
         stopping |= !printer.print_news()?;
