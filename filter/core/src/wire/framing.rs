@@ -7,6 +7,7 @@ use super::json::Scanner;
 use super::shape::{Head, Shape};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+const FIELD_NAMES: [&[u8]; 5] = [b"data", b"event", b"id", b"retry", b"error"];
 
 /// Where a step through the input has led.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,6 +18,8 @@ pub enum Mark {
     EventEnd,
     /// The framing itself says that no event follows.
     StreamEnd,
+    /// Inside a line that this framing has no use for.
+    Stray,
     /// The input is not in this framing.
     Lost,
 }
@@ -48,22 +51,18 @@ impl Payload {
         self.data.len()
     }
 
-    /// Whether more bytes could add nothing to what the event says.
-    pub fn is_complete(&self) -> bool {
-        self.scanner.is_done() || self.is_done_marker()
-    }
-
-    fn is_done_marker(&self) -> bool {
-        self.data.bytes().trim_ascii() == b"[DONE]"
+    /// Whether the data is a whole JSON object, or could never become one.
+    pub fn is_settled(&self) -> bool {
+        self.scanner.is_done() || self.scanner.is_broken()
     }
 
     /// Gives what the event said, and gets ready for the next.
     pub fn take(&mut self) -> Event {
         let mut event = core::mem::take(&mut self.event);
-        if !self.scanner.is_done() {
-            event = Event { last: self.is_done_marker(), ..Event::default() };
-        }
         let (name, data) = (self.name.bytes(), self.data.bytes().trim_ascii());
+        if !self.scanner.is_done() {
+            event = Event { last: data == b"[DONE]", ..Event::default() };
+        }
         event.failed |= name == b"error" && !data.is_empty();
         event.keep_alive |=
             is_keep_alive(name) || is_keep_alive(data) || matches!(data, b"" | b"{}");
@@ -89,7 +88,12 @@ impl Framing {
             Self::Lines => {
                 let end = memchr(b'\n', rest);
                 payload.push(rest.get(..end.unwrap_or(rest.len())).unwrap_or(rest), offset);
-                end.map_or((rest.len(), Mark::Inside), |end| (end + 1, Mark::EventEnd))
+                match end {
+                    Some(0) => (1, Mark::EventEnd),
+                    _ if payload.scanner.is_broken() => (end.unwrap_or(rest.len()), Mark::Stray),
+                    Some(end) => (end + 1, Mark::EventEnd),
+                    None => (rest.len(), Mark::Inside),
+                }
             }
         }
     }
@@ -156,6 +160,10 @@ impl Sse {
             }
             [byte, ..] if self.field == Field::Unread => {
                 self.field_name.push(&[*byte]);
+                if !byte.is_ascii_whitespace() && !self.may_be_known_field() {
+                    (self.field, self.in_event) = (Field::Other, true);
+                    return (1, Mark::Stray);
+                }
                 1
             }
             _ => {
@@ -175,6 +183,11 @@ impl Sse {
     fn field_name(&self) -> &[u8] {
         let name = self.field_name.bytes();
         name.strip_prefix(BYTE_ORDER_MARK).filter(|_| !self.past_first_line).unwrap_or(name)
+    }
+
+    fn may_be_known_field(&self) -> bool {
+        let name = self.field_name();
+        FIELD_NAMES.iter().any(|known| known.starts_with(name)) || BYTE_ORDER_MARK.starts_with(name)
     }
 
     fn begin_field(&mut self, offset: usize, payload: &mut Payload) {
@@ -206,7 +219,7 @@ impl Sse {
                 self.begin_field(offset, payload);
                 false
             }
-            Field::Bare => payload.scanner.is_done() || payload.scanner.is_broken(),
+            Field::Bare => payload.is_settled(),
             Field::Data | Field::Name | Field::Comment | Field::Other => false,
         };
         self.past_first_line = true;

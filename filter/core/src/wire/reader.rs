@@ -135,6 +135,7 @@ impl StreamReader {
             self.unfinished = self.unfinished.saturating_add(used);
             match mark {
                 Mark::Inside => continue,
+                Mark::Stray if self.answer.in_dialect => continue,
                 Mark::Between => {}
                 Mark::EventEnd => {
                     let event = self.end_event(reading);
@@ -146,7 +147,8 @@ impl StreamReader {
                     }
                 }
                 Mark::StreamEnd => self.answer.closed = true,
-                Mark::Lost => self.body = Body::Bytes,
+                // Many servers send plain text under the content type of events.
+                Mark::Stray | Mark::Lost => self.body = Body::Bytes,
             }
             self.unfinished = 0;
         }
@@ -172,7 +174,7 @@ impl StreamReader {
         let mut reading = Reading::default();
         self.finished = true;
         match self.body {
-            Body::Events(_) if self.payload.is_complete() => drop(self.end_event(&mut reading)),
+            Body::Events(_) if self.payload.is_settled() => drop(self.end_event(&mut reading)),
             Body::Whole { .. } => self.answer.add(&self.payload.take(), &mut Reading::default()),
             Body::Events(_) | Body::Bytes => {}
         }

@@ -68,6 +68,7 @@ impl Object {
 struct Limit {
     span: Range<usize>,
     tokens: Option<u64>,
+    is_null: bool,
 }
 
 /// What the scanner has met. Of a repeated key the last counts, as in the servers' own parsers.
@@ -76,7 +77,7 @@ pub struct Found {
     model: Option<String>,
     model_span: Option<Range<usize>>,
     stream: Option<bool>,
-    /// One for each name that the dialect has for its output cap.
+    /// The output cap under the dialect's own name, an older one, and one that few servers know.
     caps: [Option<Limit>; 3],
     thinking_budget: Option<Limit>,
     /// The object that holds the cap, where that is not the body itself; or the null in its place.
@@ -92,7 +93,11 @@ fn is_scalar(value: &Value<'_>) -> bool {
 }
 
 fn limit(value: &Value<'_>) -> Option<Limit> {
-    is_scalar(value).then(|| Limit { span: value.span.clone(), tokens: value.count() })
+    is_scalar(value).then(|| Limit {
+        span: value.span.clone(),
+        tokens: value.count(),
+        is_null: value.json == Json::Null,
+    })
 }
 
 impl Found {
@@ -282,9 +287,16 @@ impl RequestFacts {
         let mut set = |limit: &Limit, to: u64| {
             edits.push(Edit { range: limit.span.clone(), text: to.to_string() })
         };
-        let mut caps = found.caps.iter().flatten().peekable();
-        let has_cap = caps.peek().is_some();
-        for cap in caps.filter(|cap| cap.tokens.is_none_or(|tokens| tokens > max)) {
+        // Servers take a null under any name, but may refuse a number under the older one, or both.
+        let [own, older, rare] = found.caps.each_ref().map(Option::as_ref);
+        let [older, rare] = [older, rare].map(|cap| cap.filter(|cap| !cap.is_null));
+        let own = own.filter(|cap| !cap.is_null || older.is_none());
+        let has_cap = own.or(older).is_some();
+        for cap in [own, older, rare]
+            .into_iter()
+            .flatten()
+            .filter(|cap| cap.tokens.is_none_or(|tokens| tokens > max))
+        {
             set(cap, max);
             // A request whose thinking budget is not below its cap is refused.
             if let Some(budget) =

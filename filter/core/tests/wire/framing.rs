@@ -50,7 +50,7 @@ fn other_spellings_of_an_event_stream_read_like_the_plain_one() {
 fn only_the_first_byte_order_mark_is_one() {
     let tokens = |body: String| read(Dialect::Chat, SSE, &body).tokens;
     assert_eq!(tokens(format!("\u{feff}{TOKEN}\n\n\u{feff}{TOKEN}\n\n")), 1);
-    assert_eq!(tokens(format!("\u{feff}\u{feff}{TOKEN}\n\n{TOKEN}\n\n")), 1);
+    assert_eq!(tokens(format!("{TOKEN}\n\n\u{feff}{TOKEN}\n\n{TOKEN}\n\n")), 2);
 }
 
 #[test]
@@ -138,6 +138,23 @@ fn a_stream_in_another_dialect_is_timed_by_bytes_and_never_truncated() {
 }
 
 #[test]
+fn text_that_only_claims_to_be_events_is_timed_by_bytes() {
+    for (content_type, body) in
+        [(SSE, "Hi"), (SSE, " dates"), (SSE, "Note: a\n\n"), (NDJSON, "Hi"), (JSON, "[1]\n")]
+    {
+        let mut reader = StreamReader::new(Dialect::Ollama, true, Some(content_type), None);
+        assert_eq!(
+            (reader.read(body.as_bytes()).tokens, reader.kind()),
+            (1, StreamKind::Bytes),
+            "{body}"
+        );
+    }
+    assert!(read(Dialect::Chat, SSE, "data: Hi").ended);
+    // Once the dialect has shown itself, such a line is only noise.
+    assert_eq!(read(Dialect::Chat, SSE, &format!("{TOKEN}\n\nHi\n{TOKEN}\n\n")).tokens, 2);
+}
+
+#[test]
 fn keep_alives_are_neither_progress_nor_another_dialect() {
     let keep_alives = [
         ": hi\n\n",
@@ -146,6 +163,7 @@ fn keep_alives_are_neither_progress_nor_another_dialect() {
         "data: ping\n\n",
         "data: {}\n\n",
         "data:\n\n",
+        " \n\n",
         "\n",
     ];
     for dialect in Dialect::ALL.iter().filter(|dialect| **dialect != Dialect::Opaque) {

@@ -50,8 +50,15 @@ fn the_cap_is_lowered_or_added_in_the_dialects_own_field() {
         (
             Chat,
             r#"{"n_predict":-1,"max_tokens":null,"max_completion_tokens":9}"#,
-            r#"{"n_predict":64,"max_tokens":64,"max_completion_tokens":9}"#,
+            r#"{"n_predict":64,"max_tokens":null,"max_completion_tokens":9}"#,
         ),
+        (Chat, r#"{"max_tokens":null}"#, r#"{"max_completion_tokens":64,"max_tokens":null}"#),
+        (
+            Chat,
+            r#"{"max_completion_tokens":null,"max_tokens":99}"#,
+            r#"{"max_completion_tokens":null,"max_tokens":64}"#,
+        ),
+        (Completions, r#"{"n_predict":9}"#, r#"{"max_tokens":64,"n_predict":9}"#),
         (Completions, r#"{"prompt":"a"}"#, r#"{"max_tokens":64,"prompt":"a"}"#),
         (Responses, "\u{feff}{ }\n", "\u{feff}{\"max_output_tokens\":64 }\n"),
         (Gemini, "{}", r#"{"generationConfig":{"maxOutputTokens":64}}"#),

@@ -139,6 +139,7 @@ fn unreadable_streams() -> Vec<(Call, Script, Vec<u8>)> {
         ),
         (opaque("/my/llm"), typed(SSE), CHAT.without_end().into()),
         (opaque("/v1/completions"), typed(SSE), foreign.into()),
+        (Call::chat(), typed(SSE), "bare words ".repeat(20).into()),
         (Call::chat(), typed("text/plain"), "plain words ".repeat(20).into()),
     ]
 }

@@ -13,7 +13,7 @@ pub static SPEC: Spec = Spec {
     cap: Some("max_tokens"),
     request: &object(&[
         ("max_tokens", &leaf(Found::cap::<0>)),
-        ("n_predict", &leaf(Found::cap::<1>)),
+        ("n_predict", &leaf(Found::cap::<2>)),
     ])
     .and(&REQUEST)
     .on(Found::body),

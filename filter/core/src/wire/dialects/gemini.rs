@@ -32,7 +32,7 @@ pub static SPEC: Spec = Spec {
 
 static CONFIG: Shape<Found> = object(&[
     ("maxOutputTokens", &leaf(Found::cap::<0>)),
-    ("max_output_tokens", &leaf(Found::cap::<1>)),
+    ("max_output_tokens", &leaf(Found::cap::<0>)),
 ])
 .on(Found::options);
 
