@@ -2,8 +2,10 @@
 
 /// A client builder that can speak HTTPS, trusting the system's certificates.
 pub fn builder() -> reqwest::ClientBuilder {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
+    let provider = rustls::crypto::ring::default_provider();
     // This fails only when a provider is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = provider.install_default();
     reqwest::Client::builder().user_agent(concat!("tokenclock/", env!("CARGO_PKG_VERSION")))
 }
 
