@@ -8,6 +8,8 @@ mod tail;
 
 use std::process::ExitCode;
 
+use anyhow::Context;
+
 #[derive(clap::Args, Debug)]
 pub struct Args {
     #[command(subcommand)]
@@ -26,6 +28,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if cfg!(debug_assertions) {
         eprintln!("warning: this build is not optimised, and may not keep up; use `make build`");
     }
+    let load = std::fs::read_to_string("/proc/loadavg").context("the benchmarks need Linux")?;
+    let (load, cores) =
+        (load.split(' ').next().unwrap_or("?"), std::thread::available_parallelism()?);
+    println!(
+        "{cores} cores, load average {load}. Other work on this machine distorts the figures."
+    );
     match args.benchmark {
         Benchmark::Cost(args) => cost::run(args).await?,
         Benchmark::Tail(args) => tail::run(args).await?,

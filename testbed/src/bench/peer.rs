@@ -1,16 +1,20 @@
 //! LiteLLM and vllm-router, each as one process on a free loopback port.
 
 use std::fs::File;
+use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Stdio;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep};
 
+use crate::client::Client;
 use crate::envoy::document::extend;
 
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -41,6 +45,7 @@ impl Peer {
         std::fs::write(folder.path().join("config.yaml"), config.to_string())?;
         let mut command = program("LITELLM", "litellm");
         command.args(["--config", "config.yaml"]).env("LITELLM_LOG", "ERROR");
+        command.env("LITELLM_MASTER_KEY", key()?);
         // Otherwise it downloads each of these as it starts.
         for list in [
             "MODEL_COST_MAP",
@@ -84,8 +89,24 @@ impl Peer {
             }
             sleep(Duration::from_millis(200)).await;
         }
-        bail!("{name} did not start:\n{}", std::fs::read_to_string(log_path)?)
+        let log = std::fs::read_to_string(log_path)?;
+        let lines: Vec<_> = log.lines().collect();
+        bail!("{name} did not start:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"))
     }
+}
+
+/// LiteLLM does not start without a key. This one is new for each run.
+fn key() -> Result<&'static str> {
+    static KEY: OnceLock<String> = OnceLock::new();
+    let mut random = [0; 32];
+    File::open("/dev/urandom")?.read_exact(&mut random)?;
+    Ok(KEY.get_or_init(|| format!("sk-{}", hex::encode(random))))
+}
+
+/// A client that sends LiteLLM's key. It sends it to every proxy, so that all get the same request.
+pub fn client() -> Result<Client> {
+    let headers = HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {}", key()?).parse()?)]);
+    Ok(crate::http::loopback_builder().default_headers(headers).build()?.into())
 }
 
 /// The program that an environment variable names, else the one on the PATH.

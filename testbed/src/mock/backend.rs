@@ -105,6 +105,17 @@ impl Backend {
         self.server.listen(true).await;
     }
 
+    /// Becomes as new, on the same port: no connection, no record, and only this script.
+    pub async fn renew(&self, script: Script) -> anyhow::Result<()> {
+        self.stop().await;
+        self.wait_until(|counts| counts.in_flight == 0).await?;
+        self.state.record.send_replace(Default::default());
+        self.state.playlist().next.clear();
+        self.play(script);
+        self.restart().await;
+        Ok(())
+    }
+
     pub fn counts(&self) -> Counts {
         self.state.record.borrow().counts
     }

@@ -16,21 +16,25 @@ pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
     let backend = rig::backend(Script::healthy(1, ms(0))).await?;
     let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
     let (client, call) = (Client::loopback()?, rig::call(USUAL_PROMPT));
-    let round = async || {
+    let round = async |_: &()| {
         // A call takes so little time that the proxies can take turns call by call.
-        let waits = interleave(1000, &proxies, async |proxy| {
-            let reply = rig::complete(&client, proxy, &call).await?;
-            Ok(reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6)
+        let calls = interleave(1000, &proxies, async |proxy| {
+            let (seconds, reply) = proxy.cpu_during(rig::complete(&client, proxy, &call)).await?;
+            Ok([reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6, seconds * 1e6])
         });
-        anyhow::Ok(waits.await?.map(|waits| quantile(waits, 0.5)))
+        Ok(calls.await?.map(|calls| columns(&calls).map(|values| quantile(values, 0.5))))
     };
-    round().await?;
-    let [medians] = interleave(rounds, &[()], async |()| round().await).await?;
-    let [bare, one, two] = columns(&medians);
+    round(&()).await?;
+    let [medians] = interleave(rounds, &[()], round).await?;
+    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu]] =
+        columns(&medians).map(|rounds| columns(&rounds));
     Ok(vec![
         Row::new("bare Envoy", "µs", &bare),
         Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.3),
         Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(2.0),
+        Row::new("bare Envoy: CPU per call", "µs", &bare_cpu),
+        Row::new("one hop: CPU per call", "µs", &one_cpu).versus("bare", &bare_cpu),
+        Row::new("two hops: CPU per call", "µs", &two_cpu).versus("bare", &bare_cpu),
     ])
 }
 
@@ -120,6 +124,6 @@ async fn cpu_and_memory(shape: Shape) -> Result<[f64; 2]> {
     Ok([seconds * 1e3, proxy.resident_kib()? - before].map(|total| total / STREAMS as f64))
 }
 
-fn columns<const N: usize>(rounds: &[[f64; N]]) -> [Vec<f64>; N] {
+fn columns<T: Copy, const N: usize>(rounds: &[[T; N]]) -> [Vec<T>; N] {
     std::array::from_fn(|column| rounds.iter().map(|round| round[column]).collect())
 }

@@ -15,8 +15,8 @@ use crate::envoy::Setup;
 use crate::mock::{Backend, Script, ms};
 
 const STREAMS: usize = 5000;
-/// The period at which the filter looks for deadlines that are due.
-const TICK_MS: f64 = 5.0;
+/// The filter sets its alarm in whole milliseconds.
+const TICK_MS: f64 = 1.0;
 const LAST_WORD: &str = "the end";
 
 async fn silent_after_tokens() -> Result<Backend> {

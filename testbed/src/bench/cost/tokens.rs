@@ -7,9 +7,8 @@ use tokio::time::sleep;
 
 use super::rig;
 use crate::bench::figures::{Row, interleave};
-use crate::bench::peer::Peer;
+use crate::bench::peer::{self, Peer};
 use crate::bench::proxy::Proxy;
-use crate::client::Client;
 use crate::envoy::Setup;
 use crate::mock::{Backend, Script, ms};
 
@@ -33,7 +32,7 @@ async fn per_token<const N: usize>(
 ) -> Result<[Vec<f64>; N]> {
     let call = rig::call(rig::USUAL_PROMPT);
     let measure = async |proxy: &Proxy, streams| {
-        let client = Client::loopback()?;
+        let client = peer::client()?;
         let calls = (0..streams).map(async |index| {
             // Streams that began together would send their tokens together.
             sleep(ms(index)).await;

@@ -19,8 +19,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use self::contenders::Contender;
 use self::score::Run;
 use self::workload::Arrival;
+use super::peer;
 use super::proxy::Proxy;
-use crate::client::{Call, Client};
+use crate::client::Call;
 use crate::mock::gpu::Gpu;
 
 #[derive(clap::Args, Debug)]
@@ -65,8 +66,11 @@ pub async fn run(args: Args) -> Result<()> {
             let lanes = contenders.iter().map(|contender| Lane::start(contender, seed));
             let lanes = try_join_all(lanes).await?;
             let arrivals = workload::arrivals(seed);
-            let runs = try_join_all(lanes.iter().map(|lane| lane.run(&arrivals, troubled))).await?;
-            println!("\n{title}, {} calls\n\n{}", arrivals.len(), score::table(&contenders, &runs));
+            let runs = try_join_all(lanes.iter().map(|lane| lane.run(&arrivals, troubled)));
+            let (runs, lag_ms) = tokio::join!(runs, timer_lag_ms());
+            let runs = runs?;
+            println!("\n{title}, {} calls; timers at most {lag_ms:.0} ms late\n", arrivals.len());
+            println!("{}", score::table(&contenders, &runs));
             if let Some(folder) = &args.keep {
                 let folder =
                     folder.join(format!("{}-{seed}", if troubled { "faults" } else { "calm" }));
@@ -82,6 +86,17 @@ pub async fn run(args: Args) -> Result<()> {
         score::summarise(&contenders, races, troubled);
     }
     Ok(())
+}
+
+/// The GPUs run in this process, so whatever holds it up is jitter that the workload did not ask for.
+async fn timer_lag_ms() -> f64 {
+    let (end, mut worst) = (Instant::now() + workload::LENGTH, Duration::ZERO);
+    while Instant::now() < end {
+        let due = Instant::now() + Duration::from_millis(20);
+        sleep_until(due).await;
+        worst = worst.max(due.elapsed());
+    }
+    worst.as_secs_f64() * 1e3
 }
 
 /// One contender in front of its GPUs.
@@ -102,13 +117,13 @@ impl Lane {
         sleep_until(loaded + Duration::from_millis(200)).await;
         // LiteLLM takes seconds over its first call, which is no part of the comparison.
         let warm_up = Call::chat().set("max_tokens", 1).leave_after(workload::PATIENCE);
-        let reply = Client::loopback()?.send(proxy.url(), &warm_up).await;
+        let reply = peer::client()?.send(proxy.url(), &warm_up).await;
         ensure!(reply.is_complete(), "{} does not serve: {reply:?}", contender.name);
         Ok(Self { proxy, preferred, fallback })
     }
 
     async fn run(&self, arrivals: &[Arrival], troubled: bool) -> Result<Run> {
-        let client = Client::loopback()?;
+        let client = peer::client()?;
         let before = [self.preferred.stats(), self.fallback.stats()];
         let start = Instant::now();
         let calls = arrivals.iter().cloned().map(|arrival| {
