@@ -31,9 +31,16 @@ fn reword(text: &str) -> String {
     let kind = match text.split(" `").next() {
         Some("unknown field") => "key",
         Some("unknown variant") => "value",
-        Some("duplicate field") => return "this key is given twice".into(),
+        Some("duplicate field") => {
+            return format!("the key `{}` is given twice", quoted.next().unwrap_or(""));
+        }
         Some("missing field") => return format!("needs the key `{}`", quoted.next().unwrap_or("")),
-        _ => return text.replace("invalid type: ", "found ").replace("a sequence", "a list"),
+        _ => {
+            return text
+                .replace("invalid type: ", "found ")
+                .replace("a sequence", "a list")
+                .replace("found sequence", "found a list");
+        }
     };
     unknown(kind, quoted.next().unwrap_or(""), &quoted.collect::<Vec<_>>())
 }

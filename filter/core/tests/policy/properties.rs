@@ -1,0 +1,140 @@
+//! What must hold for any traffic, faults and configuration. Each seed is one such world.
+
+use fastrand::Rng;
+use tokenclock_core::names::Cause;
+
+use crate::prelude::{test, *};
+use crate::script::Step;
+use crate::sim::Call;
+
+const SEEDS: u64 = 150;
+const BACKENDS: [&str; 3] = ["a", "b", "c"];
+
+struct World {
+    seed: u64,
+    sim: Sim,
+    slots: [usize; 3],
+    per_tenant: usize,
+    max_attempts: usize,
+    total_ms: f64,
+}
+
+fn any_script(random: &mut Rng) -> Script {
+    let begun = Script::opens()
+        .wait(random.u64(..1200))
+        .token()
+        .gaps(random.usize(..6), &[random.u64(..600)]);
+    match random.u8(..14) {
+        0 => Script::silent(),
+        1 => Script::opens(),
+        2 => Script::fails(),
+        3 => Script::loading(),
+        4 => Script::error(429, &[("retry-after", &random.u8(..4).to_string())], ""),
+        5 => Script::error(400, &[], "maximum context length is 1"),
+        6 => Script::silent().wait(random.u64(..50)).then(Step::Reset(Cause::Refused)),
+        7 => Script::opens().wait(random.u64(..50)).then(Step::Reset(Cause::Connection)),
+        8 => Script::silent().status(503, &[]),
+        9 => begun,
+        10 => begun.then(Step::End),
+        11 => begun.then(Step::Reset(Cause::Connection)),
+        _ => begun.finish(),
+    }
+}
+
+fn any_ask(random: &mut Rng) -> Ask {
+    let ask = Ask::chat().with("stream", json!(random.u8(..8) > 0));
+    let ask = ask.header("x-tenant", &random.u8(..3).to_string());
+    let ask = ask.header("x-tokenclock-class", if random.bool() { "batch" } else { "interactive" });
+    let leaves_after_ms = (random.u8(..5) == 0).then(|| random.u64(1..3000));
+    Ask { leaves_after_ms, ..ask }
+}
+
+fn world(seed: u64) -> World {
+    let random = &mut Rng::with_seed(seed);
+    let slots = [(); 3].map(|()| random.usize(1..5));
+    let (per_tenant, max_attempts, total) =
+        (random.usize(1..6), random.usize(2..5), random.u32(1..8));
+    let config = json!({
+        "backends": {
+            "a": { "max_concurrent": slots[0], "refused_means_loading": random.bool() },
+            "b": { "max_concurrent": slots[1], "model": "other" },
+            "c": { "max_concurrent": slots[2] },
+        },
+        "routing": { "fallback": BACKENDS[1..random.usize(1..4)], "probe_interval": "1s" },
+        "deadlines": { "total": format!("{total}s"), "queue": "2s", "model_load": "3s", "hold": "1500ms" },
+        "retry": { "max_attempts": max_attempts, "same_backend_first": random.bool() },
+        "admission": { "max_queued": random.u32(..12), "tenant_header": "x-tenant", "max_per_tenant": per_tenant },
+    });
+    let mut sim = Sim::new(config.clone());
+    sim.memory.contention.set(random.u32(3..9));
+    let workers = random.usize(1..5);
+    (1..workers).for_each(|_| sim.add_worker(config.clone()));
+    for backend in BACKENDS {
+        sim.play(backend, (0..80).map(|_| any_script(random)));
+    }
+    for _ in 0..50 {
+        sim.send(random.usize(..workers), any_ask(random));
+        sim.run(random.u64(..300));
+    }
+    sim.settle();
+    World { seed, sim, slots, per_tenant, max_attempts, total_ms: f64::from(total) * 1e3 }
+}
+
+/// The most of these visits that ran at once.
+fn peak<'a>(visits: impl Iterator<Item = &'a (String, f64, f64)> + Clone) -> usize {
+    let running_at = |at: f64| visits.clone().filter(|it| it.1 <= at && at < it.2).count();
+    visits.clone().map(|visit| running_at(visit.1)).max().unwrap_or(0)
+}
+
+fn check_call(world: &World, call: &Call) {
+    let context = format_args!("seed {}: {call:?}", world.seed);
+    assert!(peak(call.visits.iter()) <= 1, "two attempts at once, {context}");
+    let committed = call.committed.as_ref().map_or(f64::INFINITY, |(at, _)| *at);
+    assert!(call.visits.iter().all(|it| it.1 <= committed), "a retry after commit, {context}");
+    assert!(call.result().1 <= world.total_ms + 1e-6, "past total, {context}");
+    let polls = call.verdicts().iter().filter(|verdict| **verdict == "await_model").count();
+    assert!(call.visits.len() - polls <= world.max_attempts, "too many attempts, {context}");
+    assert!(polls <= 1 + 3000 / 250, "too many polls, {context}");
+    let told =
+        call.cut_with.is_some() || call.header(":status").is_some_and(|status| status != "200");
+    let plain = matches!(call.result().0, "ok" | "client_gone" | "upstream_error");
+    assert!(told || plain, "cut silently, {context}");
+    for (index, it) in call.timelines.iter().enumerate() {
+        let stages = [
+            it.backoff_ms,
+            it.model_load_ms,
+            it.queue_ms,
+            it.first_token_ms,
+            it.stream_ms,
+            it.unanswered_ms,
+        ];
+        let sum: f64 = stages.into_iter().flatten().sum();
+        assert!((sum - it.total_ms.unwrap()).abs() < 1e-6, "stages do not add up, {context}");
+        let again = call.timelines[index + 1..]
+            .iter()
+            .any(|next| next.choice.is_some() && next.backend == it.backend);
+        assert!(!(again && it.outcome == "first_token_timeout"), "a second prefill, {context}");
+    }
+}
+
+#[test]
+fn no_traffic_and_no_fault_breaks_a_promise() {
+    let mut outcomes = std::collections::BTreeSet::new();
+    for mut world in (0..SEEDS).map(world) {
+        let (seed, calls) = (world.seed, &world.sim.calls);
+        calls.iter().for_each(|call| check_call(&world, call));
+        outcomes.extend(calls.iter().map(|call| call.last().outcome.clone()));
+        for (backend, slots) in BACKENDS.iter().zip(world.slots) {
+            let visits = calls.iter().flat_map(|call| &call.visits).filter(|it| it.0 == *backend);
+            assert!(peak(visits) <= slots, "seed {seed}: {backend} was over its limit");
+        }
+        for tenant in ["0", "1", "2"] {
+            let own = calls.iter().filter(|call| call.last().tenant.as_deref() == Some(tenant));
+            assert!(peak(own.flat_map(|call| &call.visits)) <= world.per_tenant, "seed {seed}");
+        }
+        let status = world.sim.status();
+        let in_flight: u32 = status.backends.iter().map(|backend| backend.in_flight).sum();
+        assert_eq!((in_flight, status.queued), (0, 0), "seed {seed}: a slot is still held");
+    }
+    assert_eq!(outcomes.len(), 10, "the worlds are too tame: {outcomes:?}");
+}
