@@ -100,6 +100,14 @@ impl<'a> Series<'a> {
     }
 }
 
+/// An attempt to be counted.
+pub(crate) struct Ended {
+    pub timeline: Timeline,
+    pub mode: Mode,
+    /// It was a new request, and went elsewhere than its first preferred backend.
+    pub rerouted: bool,
+}
+
 pub(crate) struct Metrics {
     sink: Box<dyn Sink>,
     ids: HashMap<String, Option<u32>>,
@@ -127,8 +135,8 @@ impl Metrics {
         }
     }
 
-    /// `rerouted` says that a new request went elsewhere than its first preferred backend.
-    pub fn count(&mut self, timeline: &Timeline, mode: Mode, rerouted: bool) {
+    pub fn count(&mut self, ended: &Ended) {
+        let Ended { ref timeline, mode, rerouted } = *ended;
         let backend = timeline.backend.as_deref().unwrap_or("none");
         let rule = timeline.rule.as_deref().unwrap_or("default");
         let of = |metric| Series::of(metric).backend(backend).rule(rule);

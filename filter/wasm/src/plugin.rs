@@ -80,8 +80,8 @@ impl Plugin {
             return (Role::Passing, Action::Continue);
         };
         self.streams.insert(id, Box::new(Stream::new(id, attempt)));
-        let action =
-            self.on_stream(id, |stream, around| stream.request_headers(around, &headers, end));
+        let action = self
+            .on_stream_at(now, id, |stream, around| stream.request_headers(around, &headers, end));
         (Role::Guarded, action.unwrap_or(Action::Continue))
     }
 
@@ -97,7 +97,16 @@ impl Plugin {
         id: u32,
         event: impl FnOnce(&mut Stream, &mut Surroundings) -> R,
     ) -> Option<R> {
-        self.around.now = host::now();
+        self.on_stream_at(host::now(), id, event)
+    }
+
+    fn on_stream_at<R>(
+        &mut self,
+        now: Instant,
+        id: u32,
+        event: impl FnOnce(&mut Stream, &mut Surroundings) -> R,
+    ) -> Option<R> {
+        self.around.now = now;
         let result = event(self.streams.get_mut(&id)?, &mut self.around);
         self.post_errands(id);
         self.tick_in_time();
@@ -157,6 +166,10 @@ impl Plugin {
             self.post_errands(id);
         }
         self.tick_at(self.next_wake());
+    }
+
+    pub fn finish(&mut self) {
+        self.around.guard.write_batch();
     }
 
     pub fn tick_soon(&mut self) {

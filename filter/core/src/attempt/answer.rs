@@ -71,6 +71,17 @@ impl Answer {
         self.status < 300 && self.reader.kind() == StreamKind::Events
     }
 
+    /// What decides which clocks run.
+    pub fn clocks(&self) -> [bool; 4] {
+        let reader = &self.reader;
+        [
+            self.first_token.is_some(),
+            self.last_progress.is_some(),
+            reader.in_quiet_work(),
+            reader.ended(),
+        ]
+    }
+
     /// Reads a chunk of a successful response. Gives a sample when it fills a window of gaps.
     pub fn read(&mut self, now: Instant, chunk: &[u8], end: bool) -> Option<Sample> {
         let was_quiet = self.reader.in_quiet_work();

@@ -269,7 +269,7 @@ impl Attempt {
         {
             let stream = (self.dice[1] * f64::from(u32::MAX)) as u32;
             let witness = Witness { stream, source: self.request.source, dispatched };
-            guard.backends.report(now, backend, &self.rule, witness, report);
+            guard.report(now, backend, &self.rule, witness, report);
         }
     }
 }

@@ -6,6 +6,7 @@ use super::{Attempt, Ending, Phase};
 use crate::config::LogTimelines;
 use crate::guard::Guard;
 use crate::headers::label;
+use crate::metrics::Ended;
 use crate::names::{Cause, Outcome};
 use crate::retry::Fault;
 use crate::time::{Instant, to_ms};
@@ -24,14 +25,13 @@ impl Attempt {
         }
         guard.timers.cancel(self.id, &mut self.timer);
         self.leave(guard, now);
-        guard.backends.flush();
+        guard.backends.flush_if_urgent();
         self.note_unread_stream();
 
         let mut timeline = core::mem::take(&mut self.timeline);
         self.describe_request(guard, &mut timeline);
         self.describe_times(now, &mut timeline);
         self.describe_answer(&mut timeline);
-        guard.metrics.count(&timeline, self.mode, self.rerouted);
         let json = timeline.to_json();
         let wanted = match guard.config.log_timelines {
             LogTimelines::Off => false,
@@ -42,6 +42,7 @@ impl Attempt {
             // Istio's proxies log nothing below this level unless told to.
             log::warn!("tokenclock timeline {json}");
         }
+        guard.count(now, Ended { timeline, mode: self.mode, rerouted: self.rerouted });
         json
     }
 

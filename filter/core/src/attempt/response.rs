@@ -139,16 +139,20 @@ impl Attempt {
                 self.end(now, Outcome::UpstreamError);
             }
         } else {
-            let had_token = answer.first_token.is_some();
+            let (had_token, before) = (answer.first_token.is_some(), answer.clocks());
             let sample = answer.read(now, chunk, end);
             let first_token = answer.first_token.is_some() && !had_token;
             let eventful = end || self.phase == Phase::Held || answer.reader.error().is_some();
+            let same_clocks = answer.clocks() == before;
             if first_token && let Some((ms, input_tokens)) = self.first_token_sample() {
                 self.report(guard, now, Report::FirstToken { ms, input_tokens });
             }
             sample.into_iter().for_each(|sample| self.report_gaps(guard, now, sample));
             if eventful {
                 self.follow_answer(guard, now, end, overflows, &mut actions);
+            } else if same_clocks {
+                // A token only moves its deadlines later.
+                return actions;
             }
         }
         self.set_timer(guard);

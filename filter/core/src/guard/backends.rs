@@ -1,6 +1,5 @@
 //! The backends that a worker knows, and its link to their shared health.
 
-use core::time::Duration;
 use std::sync::Arc;
 
 use crate::config::{self, BackendId, Config, Rule, is_name};
@@ -9,9 +8,6 @@ use crate::names::Signal;
 use crate::routing::View;
 use crate::shared::{Key, Shared, Space, key_of};
 use crate::time::Instant;
-
-/// Reports from running streams are written together, at most this much later.
-const FLUSH_DELAY: Duration = Duration::from_millis(100);
 
 /// Clusters beyond this many share one name: metrics and shared keys can never be deleted.
 const MOST_CLUSTERS: usize = 256;
@@ -31,7 +27,8 @@ pub struct Backends {
     all: Vec<Backend>,
     space: Space,
     clusters: Shared<Vec<String>>,
-    flush_due: Option<Instant>,
+    /// A pending report may change where the next request goes.
+    urgent: bool,
 }
 
 impl Backends {
@@ -40,7 +37,7 @@ impl Backends {
             all: config.backends.iter().map(|it| Backend::new(space, it.clone())).collect(),
             space: space.clone(),
             clusters: space.value("clusters"),
-            flush_due: None,
+            urgent: false,
         }
     }
 
@@ -112,17 +109,22 @@ impl Backends {
         what: Report,
     ) {
         if let Some(backend) = self.all.get_mut(id) {
+            let is_routine =
+                |health: &Health| health.is_routine(limits(&backend.settings, rule), what);
+            self.urgent |= backend.settings.cold_after.is_some()
+                || !backend.health_under(rule).is_some_and(is_routine);
             backend.pending.push((now, rule.clone(), by, what));
-            self.flush_due.get_or_insert(now + FLUSH_DELAY);
         }
     }
 
-    pub fn flush_due(&self) -> Option<Instant> {
-        self.flush_due
+    pub fn flush_if_urgent(&mut self) {
+        if self.urgent {
+            self.flush();
+        }
     }
 
     pub fn flush(&mut self) {
-        self.flush_due = None;
+        self.urgent = false;
         for backend in self.all.iter_mut().filter(|backend| !backend.pending.is_empty()) {
             backend.write(|_| ());
         }

@@ -8,9 +8,11 @@ pub(crate) use backends::Backends;
 
 use core::time::Duration;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use crate::config::Config;
-use crate::metrics::{Metrics, Sink};
+use crate::config::{BackendId, Config, Rule};
+use crate::health::{Report, Witness};
+use crate::metrics::{Ended, Metrics, Sink};
 use crate::shared::ledger::{Ledger, Slot};
 use crate::shared::{Space, Store};
 use crate::time::Instant;
@@ -21,13 +23,20 @@ pub const QUEUE_POLL: Duration = Duration::from_millis(5);
 /// How often the lease on slots is renewed and gauges are refreshed.
 const UPKEEP: Duration = Duration::from_secs(1);
 
+/// Reports and metrics are written in batches, at most this much later. That takes them out of the
+/// way of the response, and many cost little more than one.
+const BATCH_DELAY: Duration = Duration::from_millis(100);
+const BATCH_SIZE: usize = 64;
+
 pub struct Guard {
     pub config: Config,
     pub(crate) space: Space,
     pub(crate) ledger: Ledger,
     pub(crate) backends: Backends,
     pub(crate) timers: timers::Timers,
-    pub(crate) metrics: Metrics,
+    metrics: Metrics,
+    uncounted: Vec<Ended>,
+    batch_due: Option<Instant>,
     pub(crate) random: fastrand::Rng,
     pub(crate) queue_poll: Option<Instant>,
     /// Unset until the first request, so that a proxy with no LLM traffic never ticks.
@@ -58,6 +67,8 @@ impl Guard {
             backends: Backends::new(&space, &config),
             timers: timers::Timers::default(),
             metrics: Metrics::new(sink),
+            uncounted: Vec::new(),
+            batch_due: None,
             random: fastrand::Rng::with_seed(seed ^ owner.rotate_left(32)),
             queue_poll: None,
             upkeep: None,
@@ -69,16 +80,15 @@ impl Guard {
 
     /// When [`poll`](Self::poll) next has something to do.
     pub fn next_wake(&self) -> Option<Instant> {
-        let times =
-            [self.timers.earliest(), self.queue_poll, self.upkeep, self.backends.flush_due()];
+        let times = [self.timers.earliest(), self.queue_poll, self.upkeep, self.batch_due];
         times.into_iter().flatten().min()
     }
 
     /// Does what is due, and gives the next attempt to wake. Attempts that are not due cost nothing.
     pub fn poll(&mut self, now: Instant) -> Option<(u32, Wake)> {
         let due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        if due(self.backends.flush_due()) {
-            self.backends.flush();
+        if due(self.batch_due) {
+            self.write_batch();
         }
         if due(self.upkeep) {
             self.upkeep = Some(now + UPKEEP);
@@ -92,6 +102,33 @@ impl Guard {
             self.queue_poll = self.ledger.has_waiters().then(|| now + QUEUE_POLL);
         }
         self.timers.take_due(now).map(|attempt| (attempt, Wake::Timer))
+    }
+
+    pub(crate) fn report(
+        &mut self,
+        now: Instant,
+        backend: BackendId,
+        rule: &Arc<Rule>,
+        by: Witness,
+        what: Report,
+    ) {
+        self.backends.report(now, backend, rule, by, what);
+        self.batch_due.get_or_insert(now + BATCH_DELAY);
+    }
+
+    pub(crate) fn count(&mut self, now: Instant, ended: Ended) {
+        self.uncounted.push(ended);
+        let due = self.batch_due.get_or_insert(now + BATCH_DELAY);
+        if self.uncounted.len() >= BATCH_SIZE {
+            *due = now;
+        }
+    }
+
+    /// Writes the reports and metrics that are waiting. It must be called before a guard is dropped.
+    pub fn write_batch(&mut self) {
+        self.batch_due = None;
+        self.backends.flush();
+        self.uncounted.drain(..).for_each(|ended| self.metrics.count(&ended));
     }
 
     pub(crate) fn note_traffic(&mut self, now: Instant) {

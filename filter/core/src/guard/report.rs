@@ -11,7 +11,7 @@ use crate::timeline::round;
 
 impl Guard {
     pub fn status(&mut self, now: Instant) -> Status {
-        self.backends.flush();
+        self.write_batch();
         self.backends.refresh_all();
         self.ledger.refresh();
         let backends = self.backends.iter().map(|backend| {

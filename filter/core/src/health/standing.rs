@@ -150,6 +150,22 @@ impl Health {
         due
     }
 
+    /// Whether the report only confirms that a healthy backend is healthy.
+    pub fn is_routine(&self, limits: Limits<'_>, report: Report) -> bool {
+        let timing = &self.timing;
+        self.state == State::Healthy
+            && self.failures.since().is_none()
+            && self.generation_ms.settled().is_some()
+            && match report {
+                Report::FirstToken { ms, input_tokens } => {
+                    timing.first_token_is_good(limits, (ms, input_tokens))
+                }
+                Report::Gaps { sample, .. } => timing.gaps_are_good(limits, sample),
+                Report::Completed { .. } | Report::Usage { .. } => true,
+                Report::Failed { .. } | Report::Throttled(_) => false,
+            }
+    }
+
     pub fn hear(&mut self, now: Instant, limits: Limits<'_>, witness: Witness, report: Report) {
         let interval = limits.routing.probe_interval;
         if matches!(self.state, State::Returning { .. }) && self.share(now, interval) >= 1.0 {

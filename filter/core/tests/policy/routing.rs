@@ -34,6 +34,7 @@ fn each_signal_moves_traffic_after_three_streams_and_names_itself() {
             (last.choice.as_deref(), last.signal.as_deref()),
             (Some("fallback"), Some(signal))
         );
+        sim.run(100);
         assert_eq!(sim.memory.metric(&["reroutes_total", signal]), 3);
     }
 }
