@@ -49,9 +49,9 @@ pub fn filter_file(spec: &Spec) -> Value {
 pub fn filter(spec: &Spec) -> Value {
     let mut plugin = json!({
         "# name": "Health and slots are kept under these two names. Keep them across reloads.",
-        "name": FILTER,
+        "name": spec.plugin_name,
         "vm_config": {
-            "vm_id": FILTER,
+            "vm_id": spec.plugin_name,
             "runtime": "envoy.wasm.runtime.v8",
             "code": { "local": { "filename": spec.module.as_deref().unwrap_or(module::FILE_NAME.as_ref()) } },
         },

@@ -181,7 +181,8 @@ impl Envoy {
         self.update(|spec| spec.module = Some(module)).await
     }
 
-    async fn update(&mut self, change: impl FnOnce(&mut Spec)) -> Result<()> {
+    /// Changes the filter's part of the [`Spec`]. The rest of Envoy's configuration stays as it is.
+    pub async fn update(&mut self, change: impl FnOnce(&mut Spec)) -> Result<()> {
         let running = self.spec.as_ref().filter(|spec| spec.setup != Setup::Bare);
         let mut spec = running.context("only a filter started from a Spec can be updated")?.clone();
         change(&mut spec);

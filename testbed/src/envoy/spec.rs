@@ -92,6 +92,8 @@ pub struct Spec {
     pub config: Value,
     /// The filter's module. Without it, a running Envoy gets the one that this program carries.
     pub module: Option<PathBuf>,
+    /// The plugin's `name` and `vm_id`. Under a new one the filter starts with no health or slots.
+    pub plugin_name: String,
     pub on_failure: OnFailure,
     /// Port 0 takes a free one.
     pub listen: SocketAddr,
@@ -119,6 +121,7 @@ impl Spec {
             backends: backends.into_iter().collect(),
             config,
             module: None,
+            plugin_name: super::bootstrap::FILTER.into(),
             on_failure: OnFailure::Closed,
             listen: free_port,
             admin: free_port,
