@@ -4,7 +4,7 @@ use proxy_wasm::types::{Action as Flow, MapType};
 use tokenclock_core::attempt::{Action, Change};
 use tokenclock_core::headers::Headers;
 use tokenclock_core::names::{Limit, header};
-use tokenclock_core::time::Instant;
+
 use tokenclock_core::wire::apply_edits;
 
 use crate::holding::{Holding, Watch};
@@ -18,8 +18,7 @@ const HEADROOM: usize = 4 << 10;
 #[derive(Default)]
 pub struct Intake {
     watch: Option<Watch>,
-    /// When the headers were let go for want of a body.
-    given_up: Option<Instant>,
+
     has_length: bool,
     too_large: bool,
     ended: bool,
@@ -50,7 +49,7 @@ impl Stream {
             self.attempt.request_body(&mut around.guard, around.now, &[], true);
         } else if self.attempt.may_enforce() && !around.holding.is_off(around.now) {
             if around.holding != Holding::On || headers.get("expect").is_some() {
-                self.intake.watch = Some(Watch::begin(around.now));
+                self.intake.watch = Some(Watch::begin(around.now, headers));
                 around.watched.push(self.id);
             }
             return self.request.hold_headers();
@@ -71,11 +70,8 @@ impl Stream {
     /// From a tick. Says whether the request is still watched.
     pub fn check_watch(&mut self, around: &mut Surroundings) -> bool {
         let gives_up = |watch: &mut Watch| watch.gives_up(around.now, &mut around.holding);
-        if self.intake.watch.take_if(gives_up).is_some() {
-            self.intake.given_up = Some(around.now);
-            if self.admit(around, true) {
-                self.request.open();
-            }
+        if self.intake.watch.take_if(gives_up).is_some() && self.admit(around, true) {
+            self.request.open();
         }
         self.intake.watch.is_some()
     }
@@ -90,11 +86,9 @@ impl Stream {
         if matches!(self.relay, Relay::Replied(_)) {
             return Flow::Pause;
         }
-        let given_up = self.intake.given_up.take();
+
         if self.request.holds_headers() {
             (around.holding, self.intake.watch) = (Holding::On, None);
-        } else if let Some(given_up) = given_up {
-            around.holding.note_late_body(around.now, given_up);
         }
         let chunk = size.map(|size| self.request.take_in(size)).unwrap_or_default();
         self.attempt.request_body(&mut around.guard, around.now, &chunk, end);

@@ -169,7 +169,7 @@ impl Plugin {
     }
 
     pub fn finish(&mut self) {
-        self.around.guard.write_batch();
+        self.around.guard.retire(host::now());
     }
 
     pub fn tick_soon(&mut self) {

@@ -103,7 +103,7 @@ impl Stream {
             return;
         }
         self.attempt.limit(Limit::HeadersNotHeld);
-        if around.holding.is_off(around.now) {
+        if matches!(around.holding, Holding::Off { .. }) {
             around.guard.warn_once("holding", |config| {
                 let mut message = "allow_on_headers_stop_iteration is off, so headers cannot be held: a deadline that passes after the backend's 200 ends the stream instead of becoming a 504".to_owned();
                 let keys = config.needs_held_headers();

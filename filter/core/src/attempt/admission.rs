@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use super::{Action, Attempt, Change, Phase, routes};
 use crate::config::BackendId;
-use crate::guard::{Guard, QUEUE_POLL};
+use crate::guard::{Asker, Guard, QUEUE_POLL};
 use crate::names::{Choice, Class, Limit, Mode, Outcome, Signal, header};
 use crate::request::Destinations;
 use crate::routing::{self, Candidate, Plan, View};
@@ -152,10 +152,12 @@ impl Attempt {
     pub(super) fn views(&self, guard: &mut Guard, now: Instant) -> Vec<View> {
         let to = &self.destinations;
         let own_route = self.cluster.filter(|_| to.prefer.is_empty());
+        let asker =
+            Asker { dice: self.dice[1], max_cv: to.max_cv, source: Some(self.request.source) };
         let view = |id| {
             let backend = guard.backends.get_mut(id)?;
             backend.refresh();
-            let view = backend.view(now, &self.rule, self.dice[1], to.max_cv);
+            let view = backend.view(now, &self.rule, asker);
             Some(View { id, preferred: !to.fallback.contains(&id), ..view })
         };
         let mut views: Vec<View> = to.all().chain(own_route).filter_map(view).collect();

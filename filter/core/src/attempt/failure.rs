@@ -148,7 +148,7 @@ impl Attempt {
             Fault::Upstream(
                 Cause::Loading | Cause::ContextLength | Cause::Rejected | Cause::Proxy,
             ) => {}
-            Fault::MissedFirstToken if self.cold => {}
+
             _ => self.report(guard, now, Report::Failed { mid_stream }),
         }
         if fault != Fault::Upstream(Cause::Proxy) {

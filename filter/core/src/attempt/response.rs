@@ -275,8 +275,8 @@ impl Attempt {
 
     /// Whether the stream must be kept ready for an error event.
     pub fn sends_error_events(&self) -> bool {
-        let readable = self.answer.as_ref().is_some_and(|answer| answer.has_events());
-        readable && self.rule.error_events && self.enforces()
+        let open = self.answer.as_ref().is_some_and(|it| it.has_events() && !it.reader.ended());
+        open && self.rule.error_events && self.enforces()
     }
 
     /// How many of the bytes read so far belong to an event that is still open.

@@ -15,6 +15,16 @@ const OTHER_CLUSTERS: &str = "other";
 
 type Pending = (Instant, Arc<Rule>, Witness, Report);
 
+/// What makes one request see a backend differently from another.
+#[derive(Clone, Copy, Default)]
+pub struct Asker {
+    /// From 0 to 1: decides whether it is part of a returning backend's share.
+    pub dice: f64,
+    /// The caller's own CV limit.
+    pub max_cv: Option<f64>,
+    pub source: Option<u32>,
+}
+
 pub struct Backend {
     pub settings: config::Backend,
     pub key: Key,
@@ -205,9 +215,9 @@ impl Backend {
         })
     }
 
-    /// The backend as last read. `dice`, from 0 to 1, decides whether the request is part of a
-    /// returning backend's share, and `max_cv` is the caller's own limit.
-    pub fn view(&self, now: Instant, rule: &Rule, dice: f64, max_cv: Option<f64>) -> View {
+    /// The backend as last read.
+    pub fn view(&self, now: Instant, rule: &Rule, asker: Asker) -> View {
+        let Asker { dice, max_cv, source } = asker;
         let (mut view, interval) = (View::default(), rule.routing.probe_interval);
         if let Some(health) = self.health_under(rule) {
             let timing = health.recent_timing(now);
@@ -226,7 +236,7 @@ impl Backend {
                 view.trouble = (cv > limit).then_some(Signal::Cv);
                 view.probe_is_due &= cv > limit;
             }
-            view.paused_for = health.paused_for(now);
+            view.paused_for = health.paused_for(now, source);
             if !view.paused_for.is_zero() && view.trouble != Some(Signal::Failures) {
                 view.trouble = Some(Signal::Throttled);
             }

@@ -4,7 +4,7 @@ mod backends;
 mod report;
 mod timers;
 
-pub(crate) use backends::Backends;
+pub(crate) use backends::{Asker, Backends};
 
 use core::time::Duration;
 use std::rc::Rc;
@@ -93,7 +93,7 @@ impl Guard {
         if due(self.upkeep) {
             self.upkeep = Some(now + UPKEEP);
             self.ledger.renew(now);
-            self.publish_gauges(now);
+            self.publish_gauges(now, false);
         }
         if due(self.queue_poll) {
             if let Some((attempt, slot)) = self.ledger.next_start(now) {
@@ -124,8 +124,14 @@ impl Guard {
         }
     }
 
-    /// Writes the reports and metrics that are waiting. It must be called before a guard is dropped.
-    pub fn write_batch(&mut self) {
+    /// Must be called before a guard is dropped, as after a reload.
+    pub fn retire(&mut self, now: Instant) {
+        if self.upkeep.is_some() {
+            self.publish_gauges(now, true);
+        }
+    }
+
+    fn write_batch(&mut self) {
         self.batch_due = None;
         self.backends.flush();
         self.uncounted.drain(..).for_each(|ended| self.metrics.count(&ended));

@@ -1,7 +1,7 @@
 //! The state of the backends, for the status path and the gauges.
 
 use super::Guard;
-use super::backends::Backend;
+use super::backends::{Asker, Backend};
 use crate::config::Rule;
 use crate::metrics::{Metric, Series};
 use crate::names::Signal;
@@ -33,14 +33,16 @@ impl Guard {
         }
     }
 
-    pub(super) fn publish_gauges(&mut self, now: Instant) {
+    /// A guard that is `retiring` clears the loaded gauges, or a backend that a reload has removed
+    /// would raise its alert for ever. Its successor sets those that still hold.
+    pub(super) fn publish_gauges(&mut self, now: Instant, retiring: bool) {
         let status = self.status(now);
         self.metrics.record(Series::of(Metric::Queued), status.queued.into());
         for backend in &status.backends {
             let of = |metric| Series::of(metric).backend(&backend.name);
             self.metrics.record(of(Metric::InFlight), backend.in_flight.into());
             for health in &backend.health {
-                let loaded = matches!(health.state.as_str(), "loaded" | "loading");
+                let loaded = !retiring && matches!(health.state.as_str(), "loaded" | "loading");
                 for (metric, value) in [
                     (Metric::BackendLoaded, Some(f64::from(u8::from(loaded)))),
                     (Metric::BackendCv, health.gap_cv.map(|cv| cv * 100.0)),
@@ -60,7 +62,8 @@ fn health(now: Instant, backend: &Backend, rule: &Rule) -> HealthStatus {
     let timing = health.map(|health| &health.timing);
     let share = health.map_or(1.0, |health| health.share(now, rule.routing.probe_interval));
     // The highest dice are outside any share short of the whole.
-    let trouble = backend.view(now, rule, 1.0 - f64::EPSILON, None).trouble;
+    let trouble =
+        backend.view(now, rule, Asker { dice: 1.0 - f64::EPSILON, ..Asker::default() }).trouble;
     let (state, share) = match trouble {
         None => ("healthy", 1.0),
         Some(Signal::Drained) => ("drained", 0.0),

@@ -74,7 +74,7 @@ impl Evidence {
     }
 
     /// Whether the trouble is not just one client's, while others are served well.
-    pub fn is_general(&self, now: Instant, served: &Served) -> bool {
+    fn is_general(&self, now: Instant, served: &Served) -> bool {
         self.only_source.is_none_or(|source| !served.other_than(now, source))
     }
 
@@ -94,7 +94,7 @@ impl Served {
         self.0 = [Some((source, now)), if same { earlier } else { latest }];
     }
 
-    fn other_than(&self, now: Instant, source: u32) -> bool {
+    pub fn other_than(&self, now: Instant, source: u32) -> bool {
         self.0.iter().flatten().any(|&(other, at)| other != source && now - at < ALIBI)
     }
 }

@@ -61,8 +61,9 @@ pub struct Health {
     failures: Evidence,
     /// Only a whole answer disproves failures in the middle of one.
     failing_mid_stream: bool,
-    throttles: Evidence,
     paused_until: Instant,
+    /// A rate limit may be one client's own, until a second client meets it too.
+    paused_only_for: Option<u32>,
     served: Served,
 }
 
@@ -90,16 +91,16 @@ impl Health {
             State::Loaded { signal, .. } => Some(signal),
             _ => None,
         };
-        (core::mem::discriminant(&self.state), signal, self.paused_for(now).is_zero())
+        (core::mem::discriminant(&self.state), signal, self.paused_for(now, None).is_zero())
     }
 
     /// The standing in words, with the figures behind it.
     pub fn describe(&self, now: Instant, limits: Limits<'_>) -> String {
-        let timing = &self.timing;
+        let (timing, paused) = (&self.timing, self.paused_for(now, None));
         let figure = |value: Option<f64>| (value.unwrap_or(0.0) * 100.0).round() / 100.0;
         let signal = match self.state {
-            _ if !self.paused_for(now).is_zero() => {
-                return format!("loaded: throttled for {} ms", self.paused_for(now).as_millis());
+            _ if !paused.is_zero() => {
+                return format!("loaded: throttled for {} ms", paused.as_millis());
             }
             State::Healthy => return "healthy".into(),
             State::Returning { share, .. } => {
@@ -120,8 +121,13 @@ impl Health {
         format!("loaded: {signal} {evidence}")
     }
 
-    pub fn paused_for(&self, now: Instant) -> Duration {
-        self.paused_until - now
+    /// How long the backend is paused for this source, or, with none, for clients in general.
+    pub fn paused_for(&self, now: Instant, source: Option<u32>) -> Duration {
+        let applies = self.paused_only_for.is_none_or(|only| match source {
+            Some(source) => source == only,
+            None => !self.served.other_than(now, only),
+        });
+        if applies { self.paused_until - now } else { Duration::ZERO }
     }
 
     pub fn recent_timing(&self, now: Instant) -> Option<&Timing> {
@@ -224,10 +230,11 @@ impl Health {
                 (failing.then_some(Signal::Failures), Some(false))
             }
             Report::Throttled(wait) => {
-                self.throttles.add(now, witness);
-                if self.throttles.is_general(now, &served) {
-                    self.paused_until = self.paused_until.max(now + wait.min(LONGEST_PAUSE));
-                }
+                let alone =
+                    now >= self.paused_until || self.paused_only_for == Some(witness.source);
+                self.paused_only_for = alone.then_some(witness.source);
+
+                self.paused_until = now + wait.min(LONGEST_PAUSE);
                 return;
             }
         };
@@ -252,9 +259,6 @@ impl Health {
         if self.failures.since().is_none_or(|since| witness.dispatched >= since) {
             self.failures.clear();
             self.failing_mid_stream = false;
-        }
-        if self.throttles.since().is_some_and(|since| witness.dispatched >= since) {
-            self.throttles.clear();
         }
     }
 

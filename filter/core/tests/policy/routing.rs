@@ -84,6 +84,22 @@ fn one_clients_failures_do_not_count_while_others_are_served() {
 }
 
 #[test]
+fn one_clients_rate_limit_pauses_the_backend_only_for_that_client() {
+    let mut sim = Sim::new(json!({}));
+    sim.play("a", [Script::error(429, &[("retry-after", "50")], ""), Script::healthy()]);
+    let mut route = |key| sim.call(Ask::chat().header("authorization", key)).route().concat();
+    assert_eq!(["one", "two", "one"].map(&mut route), ["ab", "a", "b"]);
+}
+
+#[test]
+fn a_cold_backend_that_misses_even_its_allowance_is_failing() {
+    let mut sim = Sim::new(json!({
+        "backends": { "a": { "cold_after": "1m" } }, "deadlines": { "model_load": "2s" },
+    }));
+    assert_eq!(one_by_one(sim.play("a", [Script::silent()]), 5), 3);
+}
+
+#[test]
 fn a_long_prompt_is_not_a_slow_first_token() {
     let mut sim = warm(json!({ "deadlines": { "first_token": "5s" } }));
     let calls =
