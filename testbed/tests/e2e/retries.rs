@@ -226,14 +226,18 @@ async fn the_fallback_gets_the_whole_of_a_5_mib_prompt() {
 
 #[tokio::test]
 async fn an_outage_of_both_backends_is_not_made_worse_by_retries() {
-    let rig = Scenario::new(Script::error(503)).b(Script::error(503)).start().await;
+    let rig = Scenario::new(Script::error(503))
+        .b(Script::error(503))
+        .config(json!({"deadlines": {"first_token": "20s"}}))
+        .start()
+        .await;
     let attempts = || rig.a.counts().requests + rig.b.counts().requests;
     rig.calls(&Call::chat(), 10, 5).await;
     let before = attempts();
 
-    let replies = rig.paced_calls(&Call::chat(), 500, ms(8)).await;
+    let replies = rig.calls(&Call::chat(), 500, 10).await;
 
-    assert!(replies.iter().all(|reply| reply.status == Some(503)));
+    assert!(replies.iter().all(|reply| reply.status == Some(503)), "{replies:?}");
     assert!((500..650).contains(&(attempts() - before)), "{} attempts", attempts() - before);
 }
 

@@ -133,7 +133,7 @@ async fn calls_under_way_keep_their_deadlines_and_their_failover_across_a_reload
 
 #[tokio::test]
 async fn envoy_does_not_start_with_a_bad_configuration() {
-    let scenario = Scenario::new(healthy()).config(json!({"deadlines": {"stall": 3}}));
+    let scenario = Scenario::new(healthy()).config(json!({"deadlines": {"stall": 3}})).fresh();
 
     let error = scenario.try_start().await.err().expect("Envoy started").to_string();
 

@@ -93,7 +93,8 @@ async fn mixed_faults_leave_no_trap_no_slot_held_and_level_memory() {
         }))
         .spec(|spec| spec.backends[1] = spec.backends[1].clone().with_http2())
         .workers(4)
-        .alone()
+        .fresh()
+.alone()
         .start()
         .await;
     for (seed, backend) in [(1, &rig.a), (2, &rig.b)] {

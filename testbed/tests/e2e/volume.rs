@@ -59,6 +59,7 @@ async fn memory_and_metrics_level_off_under_ever_new_names() {
             "routing": {"signals": []},
         }))
         .http2(true)
+        .fresh()
         .alone()
         .start()
         .await;
@@ -67,12 +68,14 @@ async fn memory_and_metrics_level_off_under_ever_new_names() {
     rig.a.play_with(move |request| {
         if request.header("x-leaves").is_some() { &begun } else { &whole }.clone()
     });
+    // Envoy closes a connection on which a client has reset a thousand streams.
+    let clients: Vec<_> = (0..32).map(|_| Client::loopback_http2().unwrap()).collect();
     let send = async |index: usize| {
         let (call, ending) = match index % 3 {
             0 => (stranger(index).header("x-leaves", "1").leave_after_tokens(1), Ending::Left),
             _ => (stranger(index), Ending::Complete),
         };
-        let reply = rig.call(&call).await;
+        let reply = clients[index % 32].send(rig.envoy.url(), &call.leave_after(secs(60))).await;
         assert_eq!(reply.ending, ending, "{reply:?}");
     };
     let level_after = async |calls: std::ops::Range<usize>| {
@@ -84,6 +87,7 @@ async fn memory_and_metrics_level_off_under_ever_new_names() {
     let early = level_after(0..15_000).await;
     let late = level_after(15_000..50_000).await;
 
+    println!("Memory in MiB and metrics: from {early:?} to {late:?}");
     // Keeping just the two names of each call would take 7 MiB.
-    assert!(late.0 < early.0 + 4.0 && late.1 == early.1, "from {early:?} to {late:?}");
+    assert!(late.0 < early.0 + 4.0 && late.1 == early.1);
 }

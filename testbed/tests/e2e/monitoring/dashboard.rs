@@ -97,7 +97,7 @@ async fn every_query_returns_data_during_a_fault_run() -> Result<()> {
         || Script::new().role().tokens(12, ms(20)).finish_reason("stop").usage(900, 12, 600).done();
     let config =
         json!({"backends": {"a": {"max_concurrent": 2}}, "routing": {"probe_interval": "200ms"}});
-    let rig = Scenario::new(answer()).b(answer()).config(config).start().await;
+    let rig = Scenario::new(answer()).b(answer()).config(config).fresh().start().await;
     let prometheus = Prometheus::scraping(rig.envoy.admin_url()).await?;
 
     let faults = async {

@@ -57,7 +57,7 @@ async fn clients_cannot_add_label_values() -> Result<()> {
         "admission": {"tenant_header": "x-tenant", "max_per_tenant": 4},
         "rules": [{"name": "small", "match": {"model": "small-*"}}],
     });
-    let rig = Scenario::new(Script::healthy(3, ms(1))).config(config).start().await;
+    let rig = Scenario::new(Script::healthy(3, ms(1))).config(config).fresh().start().await;
     for index in 0..60 {
         let novel = format!("novel{index}");
         let mut call = Call::chat()

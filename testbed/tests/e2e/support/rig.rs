@@ -1,7 +1,9 @@
 //! A running scenario.
 
+use std::sync::Arc;
+
 use futures_util::{StreamExt, stream};
-use tokenclock::envoy::{Envoy, Spec};
+use tokenclock::envoy::Spec;
 use tokenclock_core::status::{HealthStatus, Status};
 
 use super::*;
@@ -10,9 +12,9 @@ pub(super) const STATUS_PATH: &str = "/tokenclock/status";
 
 /// Envoy in front of two scripted backends. Dropping it checks that Envoy and the filter survived.
 pub struct Rig {
-    pub envoy: Envoy,
-    pub a: Backend,
-    pub b: Backend,
+    pub envoy: pool::Loan,
+    pub a: Arc<Backend>,
+    pub b: Arc<Backend>,
     pub client: Client,
     /// What Envoy runs now.
     pub spec: Spec,

@@ -1,6 +1,6 @@
 //! The set-up of one test.
 
-use tokenclock::envoy::{self, Envoy, Spec};
+use tokenclock::envoy::{self, Spec};
 
 use super::*;
 
@@ -25,6 +25,7 @@ pub struct Scenario {
     changes: Vec<Value>,
     http2: bool,
     alone: bool,
+    fresh: bool,
     adjustments: Vec<Adjust>,
 }
 
@@ -38,6 +39,7 @@ impl Scenario {
             changes: Vec::new(),
             http2: false,
             alone: false,
+            fresh: false,
             adjustments: Vec::new(),
         }
     }
@@ -75,6 +77,11 @@ impl Scenario {
         Self { alone: true, ..self }
     }
 
+    /// An Envoy that no other test has used, for a test of its start, its metrics or its memory.
+    pub fn fresh(self) -> Self {
+        Self { fresh: true, ..self }
+    }
+
     /// Has the last word on the proxy.
     pub fn spec(mut self, adjust: impl FnOnce(&mut Spec) + 'static) -> Self {
         self.adjustments.push(Box::new(adjust));
@@ -87,16 +94,17 @@ impl Scenario {
 
     pub async fn try_start(self) -> anyhow::Result<Rig> {
         let seat = if self.alone { seats::all().await } else { seats::one().await };
-        let (a, b) = (Backend::start("a", self.a).await?, Backend::start("b", self.b).await?);
-        let backends = [&a, &b].map(|mock| {
-            let backend = envoy::Backend::new(mock.name(), mock.url());
+        let [a_url, b_url] = pool::STAND_IN_URLS;
+        let backends = [("a", a_url), ("b", b_url)].map(|(name, url)| {
+            let backend = envoy::Backend::new(name, url);
             if self.http2 { backend.with_http2() } else { backend }
         });
         let mut config = usual_config(self.setup);
         self.changes.into_iter().for_each(|change| merge(&mut config, change));
         let mut spec = Spec::new(self.setup, backends, config);
         self.adjustments.into_iter().for_each(|adjust| adjust(&mut spec));
-        let envoy = seats::in_turn(Envoy::start(spec.clone())).await?;
+        let envoy = pool::Loan::take(&mut spec, [self.a, self.b], self.fresh).await?;
+        let [a, b] = envoy.backends();
         let client = if self.http2 { Client::loopback_http2() } else { Client::loopback() }?;
         Ok(Rig { envoy, a, b, client, spec, _seat: seat })
     }

@@ -38,7 +38,12 @@ async fn take(count: u32) -> Seat {
 }
 
 /// Takes turns at starting Envoy, which keeps a core busy while it compiles the module.
+pub async fn turn() -> SemaphorePermit<'static> {
+    STARTS.acquire().await.unwrap()
+}
+
+/// Runs `start` in its [`turn`].
 pub async fn in_turn<T>(start: impl Future<Output = T>) -> T {
-    let _turn = STARTS.acquire().await.unwrap();
+    let _turn = turn().await;
     start.await
 }
