@@ -48,8 +48,8 @@ async fn two_thousand_deadlines_that_fall_due_at_once_all_fire() {
     rig.wait_until_idle().await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn memory_and_metrics_level_off_under_ever_new_names() {
+/// A third of the `count` calls are aborted.
+async fn assert_memory_and_metrics_level_off(count: usize) {
     let rig = Scenario::new(healthy())
         .without_fallback()
         .config(json!({
@@ -84,10 +84,21 @@ async fn memory_and_metrics_level_off_under_ever_new_names() {
         (rig.memory_mib(), metric_count(&rig).await)
     };
 
-    let early = level_after(0..15_000).await;
-    let late = level_after(15_000..50_000).await;
+    let early = level_after(0..count / 3).await;
+    let late = level_after(count / 3..count).await;
 
     println!("Memory in MiB and metrics: from {early:?} to {late:?}");
-    // Keeping just the two names of each call would take 7 MiB.
-    assert!(late.0 < early.0 + 4.0 && late.1 == early.1);
+    assert!(late.0 < early.0 + 2.0 && late.1 == early.1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn memory_and_metrics_level_off_under_ever_new_names() {
+    assert_memory_and_metrics_level_off(6000).await;
+}
+
+/// This many show a leak of 64 bytes a call.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes over a minute: run `make soak`"]
+async fn memory_and_metrics_stay_level_over_50_000_calls() {
+    assert_memory_and_metrics_level_off(50_000).await;
 }
