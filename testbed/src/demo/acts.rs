@@ -12,11 +12,11 @@ use crate::mock::gpu::{Competitors, Fault};
 use crate::mock::ms;
 
 /// The lengths of answers, in tokens.
-const SHORT: u32 = 16;
-const TOKENS: u32 = 24;
-const LONG: u32 = 36;
+const SHORT: u32 = 12;
+const TOKENS: u32 = 16;
+const LONG: u32 = 24;
 
-const TOKENS_BEFORE_STALL: u32 = 12;
+const TOKENS_BEFORE_STALL: u32 = 8;
 const BURST: u32 = 64;
 
 /// The calls at the end of a run, by which its result is judged.
@@ -76,7 +76,7 @@ impl Act {
                 _ => Fault::None,
             });
             gpu.set_competitors(match self {
-                Self::Jittery => Competitors { count: 2, input_tokens: 1800, output_tokens: 14 },
+                Self::Jittery => Competitors { count: 2, input_tokens: 3000, output_tokens: 10 },
                 _ => Competitors::NONE,
             });
         });
@@ -86,7 +86,7 @@ impl Act {
             Self::Healthy => healthy(&stage.send(5, ms(150), TOKENS).await?),
             Self::Silent => silent(&one_call().await?),
             Self::Stalled => stalled(&one_call().await?),
-            Self::Jittery => jittery(&stage.send(36, ms(150), SHORT).await?),
+            Self::Jittery => jittery(&stage.send(30, ms(220), SHORT).await?),
             Self::Recovered => recovered(&stage.send(36, ms(220), SHORT).await?),
             Self::Overfull => overfull(&stage.send(BURST, Duration::ZERO, LONG).await?),
         })

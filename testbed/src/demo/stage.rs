@@ -71,13 +71,22 @@ impl Stage {
 
 impl Side {
     async fn start(setup: Setup) -> Result<Self> {
-        let profile =
-            Profile { slots: SLOTS, token_gap: ms(25), batch_exponent: 0.1, ..Profile::vllm() };
+        let profile = Profile {
+            slots: SLOTS,
+            token_gap: ms(40),
+            batch_exponent: 0.1,
+            prefill_chunk: 3500,
+            ..Profile::vllm()
+        };
         let (a, b) = (Gpu::start(profile.clone()).await?, Gpu::start(profile).await?);
         let seconds = |span: Duration| format!("{}s", span.as_secs_f64());
         let config = json!({
             "backends": {"a": {"max_concurrent": SLOTS}, "b": {"max_concurrent": SLOTS}},
-            "routing": {"prefer": ["a"], "fallback": ["b"], "probe_interval": "600ms"},
+            // The GPUs are simulated on this machine, whose own jitter must not count as load.
+            "routing": {
+                "prefer": ["a"], "fallback": ["b"], "probe_interval": "600ms",
+                "signals": ["cv", "failures"], "max_observed_cv": 0.75,
+            },
             "deadlines": {"first_token": seconds(FIRST_TOKEN), "stall": seconds(STALL), "total": seconds(TOTAL)},
             "retry": {"max_attempts": 2},
             "admission": {"max_queued": MAX_QUEUED},

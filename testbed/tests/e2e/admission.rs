@@ -250,3 +250,57 @@ async fn slots_and_waiters_carry_over_a_reload() {
     }
     rig.wait_until_idle().await;
 }
+
+#[tokio::test]
+async fn a_request_too_large_to_hold_keeps_to_the_limit_too() {
+    let call = Call::chat().prompt("word ".repeat(1 << 20));
+    for setup in Setup::GUARDED {
+        let rig = only_a(healthy(), 1)
+            .setup(setup)
+            .config(json!({"deadlines": {"first_token": "20s"}}))
+            .start()
+            .await;
+        rig.a.play_once(Script::healthy(20, ms(100)));
+        let running = rig.spawn(&Call::chat());
+        wait_for_in_flight(&rig.a, 1).await;
+
+        let reply = rig.call(&call).await;
+        assert_served_by(&running.await.unwrap(), "a");
+
+        // Where headers may be held, Envoy goes on reading a paused request, so it cannot wait.
+        if setup.holds_headers() {
+            assert_refused(&reply, 429, Outcome::QueueFull);
+            assert_served_by(&rig.call(&call).await, "a");
+        } else {
+            assert_served_by(&reply, "a");
+        }
+        assert!(rig.a.requests()[1].body == call.payload());
+        assert_eq!(rig.a.counts().peak_in_flight, 1, "{setup:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_failover_waits_for_a_slot_like_any_other_attempt() {
+    let rig = Scenario::new(Script::error(500))
+        .b(Script::healthy(5, ms(50)))
+        .config(json!({"backends": {"b": {"max_concurrent": 1}}, "routing": {"signals": []}}))
+        .start()
+        .await;
+
+    assert_eq!(count_served_by(&rig.calls(&Call::chat(), 4, 4).await, "b"), 4);
+    assert_eq!(rig.b.counts().peak_in_flight, 1);
+}
+
+#[tokio::test]
+async fn a_raised_limit_serves_new_calls_although_older_ones_wait() {
+    let mut rig = only_a(endless(), 1).start().await;
+    let _calls = spawn_many(&rig, &Call::chat(), 3);
+    wait_for_queued(&rig, 2).await;
+
+    rig.reload(json!({"backends": {"a": {"max_concurrent": 4}}})).await.unwrap();
+    rig.a.play(healthy());
+    let newcomer = rig.chat().await;
+
+    assert_served_by(&newcomer, "a");
+    assert_took(newcomer.total, ms(0));
+}

@@ -234,3 +234,47 @@ async fn without_error_events_a_stall_resets_the_stream() {
     assert_eq!(content(&reply), rig.a.text(3));
     assert_eq!(rig.timeline(0).await.outcome, "stall_timeout");
 }
+
+#[tokio::test]
+async fn a_client_with_a_read_timeout_hears_something_before_it() {
+    let slow = Script::new().role().wait(secs(4)).tokens(5, ms(10)).finish();
+    let rig = Scenario::new(slow).config(json!({"deadlines": {"first_token": "9s"}})).start().await;
+
+    let reply = rig.call(&Call::chat().header("x-stainless-read-timeout", "2.5")).await;
+
+    assert_served_by(&reply, "a");
+    assert_took(reply.headers_at.unwrap(), secs(2));
+}
+
+#[tokio::test]
+async fn the_usage_that_a_backend_reports_corrects_the_allowance() {
+    let dense = Script::new().tokens(2, ms(10)).finish_reason("stop").usage(30_000, 2, 0).done();
+    let rig = Scenario::new(dense)
+        .config(json!({"deadlines": {"first_token_per_1k_input": "100ms"}}))
+        .start()
+        .await;
+
+    assert_all_served(&rig.calls(&Call::chat().prompt("word ".repeat(8000)), 30, 1).await);
+
+    let timelines = rig.timelines(30).await;
+    let allowance =
+        |index: usize| span(timelines[index].deadlines.unwrap().first_token_ms) - FIRST_TOKEN;
+    assert!((ms(900)..ms(1100)).contains(&allowance(0)), "{:?}", allowance(0));
+    assert!((ms(2400)..ms(3100)).contains(&allowance(29)), "{:?}", allowance(29));
+}
+
+#[tokio::test]
+async fn a_pause_of_envoy_itself_is_not_taken_for_a_stall() {
+    let rig = Scenario::new(Script::healthy(30, ms(200))).start().await;
+    let pause = async {
+        wait_for_in_flight(&rig.a, 100).await;
+        sleep(ms(500)).await;
+        rig.pause_envoy(STALL * 3).await;
+    };
+    let call = Call::chat();
+
+    let (replies, ()) = tokio::join!(rig.calls(&call, 100, 100), pause);
+
+    assert_all_served(&replies);
+    assert_eq!(rig.load_reports(), [""; 0]);
+}

@@ -278,3 +278,39 @@ async fn a_front_hop_that_matches_only_a_status_can_fail_over() {
     assert!(matches!(reply.status, Some(500..599)), "{reply:?}");
     assert!(rig.a.counts().requests + rig.b.counts().requests - before <= 3);
 }
+
+#[tokio::test]
+async fn a_call_that_does_not_stream_fails_over_too() {
+    let rig = Scenario::new(healthy()).config(never_loaded()).start().await;
+    for fault in [Script::error(503), Script::new().reset()] {
+        rig.a.play_once(fault);
+        let reply = rig.call(&Call::chat().non_streaming()).await;
+
+        assert_served_by(&reply, "b");
+        assert_eq!(reply.json()["choices"][0]["message"]["content"], rig.b.text(TOKENS));
+    }
+}
+
+#[tokio::test]
+async fn a_backend_that_says_not_to_retry_is_obeyed() {
+    let final_error = Script::error(500).header(header::SHOULD_RETRY, "false");
+    let rig = Scenario::new(final_error).without_fallback().start().await;
+    let reply = rig.chat().await;
+
+    assert_eq!((reply.status, reply.header(header::SHOULD_RETRY)), (Some(500), Some("false")));
+    assert_eq!(rig.a.counts().requests, 1);
+}
+
+#[tokio::test]
+async fn a_reply_marked_for_a_front_hop_that_is_not_there_is_a_valid_error() {
+    let rig = Scenario::new(Script::silent())
+        .setup(Setup::Held)
+        .config(json!({"retry": {"max_attempts": 3}}))
+        .start()
+        .await;
+    let reply = rig.chat().await;
+
+    assert_eq!(reply.status, Some(504), "{reply:?}");
+    assert_eq!(reply.json()["error"]["code"], "first_token_timeout");
+    rig.wait_until_idle().await;
+}

@@ -245,3 +245,40 @@ async fn a_fleet_settles_on_a_split_when_the_preferred_backend_is_overloaded() {
     let is_split = |served: &usize| (5..=43).contains(served);
     assert!(on_a[6..].iter().all(is_split), "of each 48 calls, the preferred got {on_a:?}");
 }
+
+#[tokio::test]
+async fn one_tenant_whose_requests_fail_does_not_move_the_others() {
+    let rig = Scenario::new(healthy())
+        .config(json!({"admission": {"tenant_header": "x-tenant"}}))
+        .start()
+        .await;
+    rig.a.play_with(|request| match request.header("x-tenant") {
+        Some("poison") => Script::error(500),
+        _ => steady(ms(50)),
+    });
+    let from = |tenant| Call::chat().header("x-tenant", tenant);
+    assert_served_by(&rig.call(&from("usual")).await, "a");
+
+    rig.calls(&from("poison"), 10, 2).await;
+
+    assert_traffic_stays(&rig).await;
+}
+
+#[tokio::test]
+async fn the_fallback_with_the_better_first_token_is_chosen() {
+    let after = |wait| Script::new().wait(wait).tokens(3, ms(25)).finish();
+    let rig = Scenario::new(after(ms(900)))
+        .b(after(ms(200)))
+        .config(json!({
+            "backends": {"away": {"drain": true}, "a": {"max_concurrent": 4}},
+            "routing": {"prefer": ["away"], "fallback": ["a", "b"]},
+        }))
+        .start()
+        .await;
+
+    // With no figures the listed order holds, and what spills over gives both some.
+    let first = rig.calls(&Call::chat(), 8, 8).await;
+    assert_eq!((count_served_by(&first, "a"), count_served_by(&first, "b")), (4, 4));
+
+    assert_eq!(count_served_by(&rig.calls(&Call::chat(), 3, 1).await, "b"), 3);
+}

@@ -10,8 +10,6 @@ async fn metric_count(rig: &Rig) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn two_thousand_deadlines_that_fall_due_at_once_all_fire() {
-    use nix::sys::signal::{Signal, kill};
-
     let rig = Scenario::new(healthy())
         .setup(Setup::Held)
         .without_fallback()
@@ -31,11 +29,8 @@ async fn two_thousand_deadlines_that_fall_due_at_once_all_fire() {
     let calls = (0..2000).map(|index| clients[index % 20].send(rig.envoy.url(), &call));
     let pause_envoy = async {
         rig.a.wait_until(|counts| counts.requests == 2000).await.unwrap();
-        let envoy = nix::unistd::Pid::from_raw(rig.envoy.pid().try_into().unwrap());
         sleep(ms(200)).await;
-        kill(envoy, Signal::SIGSTOP).unwrap();
-        sleep(secs(5)).await;
-        kill(envoy, Signal::SIGCONT).unwrap();
+        rig.pause_envoy(secs(5)).await;
     };
 
     let (replies, ()) = tokio::join!(join_all(calls), pause_envoy);

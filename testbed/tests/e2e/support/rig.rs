@@ -121,6 +121,16 @@ impl Rig {
         log.lines().filter(|line| line.contains(" is loaded")).map(str::to_owned).collect()
     }
 
+    /// Stops the whole process for a while, as a machine that is short of CPU does.
+    pub async fn pause_envoy(&self, pause: Duration) {
+        use nix::sys::signal::{Signal, kill};
+
+        let envoy = nix::unistd::Pid::from_raw(self.envoy.pid().try_into().unwrap());
+        kill(envoy, Signal::SIGSTOP).unwrap();
+        sleep(pause).await;
+        kill(envoy, Signal::SIGCONT).unwrap();
+    }
+
     /// Envoy's resident memory, which includes the filter's VMs.
     pub fn memory_mib(&self) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.envoy.pid())).unwrap();
