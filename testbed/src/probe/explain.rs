@@ -18,6 +18,14 @@ fn is_refused(reply: &Reply) -> bool {
     matches!(&reply.ending, Ending::NoResponse(why) if why.to_lowercase().contains("refused"))
 }
 
+/// llama.cpp closes a connection after a stream without saying so, and the next request may have
+/// been written to it already. That is no failure of the server.
+pub fn met_closed_connection(reply: &Reply) -> bool {
+    let closed =
+        |why: &str| ["closed", "reset", "Broken pipe"].iter().any(|word| why.contains(word));
+    matches!(&reply.ending, Ending::NoResponse(why) if closed(why)) && reply.total.as_secs() < 1
+}
+
 /// While it loads its model, llama.cpp says so and vLLM refuses connections.
 pub fn may_be_loading(reply: &Reply) -> bool {
     is_refused(reply) || error_kind(reply) == Some(ErrorKind::Loading)

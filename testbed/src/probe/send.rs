@@ -59,8 +59,12 @@ impl Sender {
         let call = call.leave_after(self.timeout).discard_body();
         // A filter on the way logs the same id, so the two sides of a call can be laid together.
         let id = format!("probe-{:08x}-{}", self.run, index * self.targets.len() + target);
-        let request = self.targets[target].post().header("x-request-id", &id).body(call.payload());
-        let reply = client::time(request, &call).await;
+        let request =
+            || self.targets[target].post().header("x-request-id", &id).body(call.payload());
+        let mut reply = client::time(request(), &call).await;
+        if explain::met_closed_connection(&reply) {
+            reply = client::time(request(), &call).await;
+        }
 
         let mut timeline = Timeline { request_id: Some(id), ..reply.to_timeline() };
         separate_filter_waits(&mut timeline, &reply);

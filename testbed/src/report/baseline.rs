@@ -222,7 +222,10 @@ impl Comparison {
             Block::heading("Work done"),
             Block::table(&["", "before", "after"], work),
             Block::heading("Shared cohorts, weighted as in the baseline"),
-            Block::table(&["", "p50", "p95", "p99"], timings),
+            match self.verdict {
+                Verdict::NotComparable => Block::Text("There are none.".into()),
+                _ => Block::table(&["", "p50", "p95", "p99"], timings),
+            },
             Block::heading("Each cohort"),
             cohorts([before, after], most),
         ]

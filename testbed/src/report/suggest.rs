@@ -21,6 +21,8 @@ const LEAST_MS: f64 = 1e3;
 const LEAST_STALL_MS: f64 = 2e3;
 /// `total` leaves room for an answer this long, since a probe's answers are shorter than real ones.
 const LONG_ANSWER_TOKENS: f64 = 4096.0;
+/// Servers prefill a longer prompt in steps, and give other streams a token after each.
+const PREFILL_STEP_TOKENS: f64 = 8192.0;
 /// A model gets a rule of its own from this many healthy attempts.
 const FEWEST_FOR_RULE: usize = 20;
 const MOST_RULES: usize = 16;
@@ -69,6 +71,9 @@ impl Deadlines {
         let waits = [queue, model_load, first_token, tail(&|t| Some(for_input(t) * MARGIN))]
             .into_iter()
             .flatten();
+        // A stream pauses while another prompt is prefilled, whether or not these ever overlapped.
+        let largest_step = tail(&Attempt::uncached_tokens).unwrap_or(0.0).min(PREFILL_STEP_TOKENS);
+        let others_prefill = slope.unwrap_or(0.0) * largest_step / 1e3;
         let long_answer =
             tail(&|t| t.gap_mean_ms).map_or(0.0, |gap| 2.0 * gap * LONG_ANSWER_TOKENS);
         Self {
@@ -76,7 +81,7 @@ impl Deadlines {
             model_load,
             first_token,
             per_1k_input: slope.map(|ms| tidy(ms * MARGIN)),
-            stall: deadline(tail(&stall_ms), LEAST_STALL_MS),
+            stall: deadline(tail(&stall_ms).map(|ms| ms.max(others_prefill)), LEAST_STALL_MS),
             total: deadline(tail(&|t| t.call_ms()), (waits.sum::<f64>() + long_answer).max(10e3)),
         }
     }

@@ -91,6 +91,17 @@ async fn failures_among_successes_are_counted_and_recorded() {
 }
 
 #[tokio::test]
+async fn a_connection_that_the_server_had_closed_is_tried_once_more() {
+    let backend = Backend::start("a", Script::healthy(4, ms(5))).await.unwrap();
+    backend.play_once(Script::new().reset());
+    let arguments = format!("probe {} -m m -n 2", backend.url());
+    assert_eq!(Folder::new().json(&arguments).await["completed"], 2);
+    backend.play(Script::new().reset());
+    Folder::new().run(&arguments).await.refuses("gave no response");
+    assert_eq!(backend.counts().requests, 5);
+}
+
+#[tokio::test]
 async fn bad_options_are_refused_before_any_request() {
     let backend = Backend::start("a", Script::silent()).await.unwrap();
     let folder = Folder::new()

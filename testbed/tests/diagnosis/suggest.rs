@@ -15,7 +15,9 @@ async fn the_output_is_a_configuration_with_an_allowance_for_input() {
     Config::parse(output.stdout.as_bytes()).unwrap();
     let deadlines = &output.json()["deadlines"];
     assert_eq!(deadlines["first_token_per_1k_input"], "270ms");
-    assert_eq!((&deadlines["first_token"], &deadlines["stall"]), (&json!("1.5s"), &json!("2s")));
+    assert_eq!(deadlines["first_token"], "1.5s");
+    // No gap was over 30 ms, but one step of a long prompt would hold every stream for 0.74 s.
+    assert_eq!(deadlines["stall"], "2.3s");
     output.says("would have cut 0% of the healthy requests (0 of 100");
 }
 

@@ -77,7 +77,8 @@ impl Cause {
             }
             Self::Stalls => {
                 "Look in the server's log for preemption, a full KV cache or a crash at those \
-                 times."
+                 times. A long prefill beside them pauses streams too, and `stall` must allow \
+                 for that."
             }
             Self::LongOutputs => {
                 "The length is the cost, so a faster queue will not help. Check the prompts and \

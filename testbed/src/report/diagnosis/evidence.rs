@@ -126,6 +126,10 @@ impl Evidence<'_> {
                 (Undecidable, text)
             }
             Cause::LongPrompts => {
+                // Their whole wait may hold a queue as well.
+                let own = self.time(|case| {
+                    case.attempt.prefill_ms.or(case.norm.expected_first_token_ms(case.attempt))
+                });
                 let usual = self.time(|case| case.norm.first_token_ms);
                 let slope = self.typical(|case| Some(case.norm.line?.ms_per_1k_input));
                 let slope = slope
@@ -134,8 +138,8 @@ impl Evidence<'_> {
                     })
                     .unwrap_or_default();
                 let text = format!(
-                    "Prompts of {input} uncached tokens waited {wait} for a first token; one of \
-                     {usual_input} needs {usual}.{slope}"
+                    "Prompts of {input} uncached tokens need {own} for a first token, and \
+                     one of {usual_input} needs {usual}.{slope}"
                 );
                 (measured_if(|t| t.prefill_ms.is_some()), text)
             }
