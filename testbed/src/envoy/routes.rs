@@ -6,6 +6,7 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::INNER;
 use super::document::extend;
+use super::spec::DEFAULT_BUFFER_LIMIT;
 use super::{Backend, Setup, Spec};
 
 /// What the front hop stamps on a call, as Envoy's format strings.
@@ -47,6 +48,12 @@ fn to_backend(spec: &Spec, backend: &Backend, mut route: Value) -> Result<Value>
     }
     extend(&mut action, spec.tuning.route.clone());
     route["route"] = action;
+    // Whoever lowers the listener's limit wants no more buffered than that.
+    if spec.setup != Setup::Bare && spec.buffer_limit >= DEFAULT_BUFFER_LIMIT {
+        route["# room"] =
+            json!("One large read on top of what the filter holds must not end in a 413 or a 500.");
+        route["request_body_buffer_limit"] = json!(spec.retry_body_limit.max(spec.buffer_limit));
+    }
 
     if !backend.headers_to_remove().is_empty() {
         route["# key"] =

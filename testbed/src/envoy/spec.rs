@@ -102,7 +102,7 @@ pub struct Spec {
     pub buffer_limit: u32,
     /// The most that Envoy reads from a backend at once.
     pub backend_buffer_limit: u32,
-    /// The largest request body that the front hop can send again.
+    /// The routes' limit: the largest request body that the front hop can send again.
     pub retry_body_limit: u32,
     /// Whether Envoy itself removes the headers that only the filter and the front hop may set.
     pub strip_client_headers: bool,
