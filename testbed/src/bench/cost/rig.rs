@@ -37,7 +37,11 @@ pub fn spec(setup: Setup, backend: &Backend) -> Spec {
         "max_output_tokens": 1_000_000,
         "rules": [{ "name": "reasoning", "match": { "model": "r1-*" }, "deadlines": { "stall": "15m" } }],
     });
-    Spec::new(setup, ["a", "b"].map(|name| envoy::Backend::new(name, backend.url())), config)
+    let backends = ["a", "b"].map(|name| envoy::Backend::new(name, backend.url()));
+    let mut spec = Spec::new(setup, backends, config);
+    // Envoy's own default. The harness flushes so often that an idle proxy would show it.
+    spec.launch.log_flush = Duration::from_secs(10);
+    spec
 }
 
 /// The same without the rate floor, for streams that stay open in silence.

@@ -1,7 +1,56 @@
+# The proxies that `tokenclock bench tail` compares. The first is held to the targets, against those
+# marked `peer`. Each was tuned on seeds from 101 up, which the published runs do not use.
+
 - name: tokenclock
   proxy:
     kind: tokenclock
     config:
-      routing: { prefer: [a], fallback: [b], probe_interval: 1s }
-      deadlines: { first_token: 500ms, first_token_per_1k_input: 50ms, stall: 2s, total: 25s }
+      routing:
+        prefer: [a]
+        fallback: [b]
+        probe_interval: 2s
+        # The workload's own long prompts and bursts exceed the default limits.
+        max_observed_cv: 1.0
+        max_slowdown: 3
+        max_first_token_slowdown: 5
+      deadlines: { first_token: 400ms, first_token_per_1k_input: 40ms, stall: 2s, total: 25s }
       retry: { max_attempts: 3 }
+
+- name: Envoy
+  peer: true
+  proxy:
+    kind: envoy
+    route:
+      timeout: 25s
+      retry_policy:
+        retry_on: 5xx,reset,connect-failure,refused-stream
+        num_retries: 2
+        # No per_try_timeout: once it has elapsed, it turns this one off.
+        per_try_idle_timeout: 1s
+        retry_back_off: { base_interval: 0.01s }
+        retry_priority:
+          name: envoy.retry_priorities.previous_priorities
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.retry.priority.previous_priorities.v3.PreviousPrioritiesConfig
+            update_frequency: 1
+    cluster:
+      common_lb_config: { healthy_panic_threshold: { value: 0 } }
+      outlier_detection:
+        consecutive_5xx: 1
+        interval: 0.5s
+        base_ejection_time: 8s
+        max_ejection_time: 8s
+        max_ejection_percent: 50
+
+- name: LiteLLM
+  peer: true
+  proxy:
+    kind: litellm
+    preferred: { stream_ttft_timeout: 0.7, stream_timeout: 2, max_retries: 0, cooldown_time: 5 }
+    fallback: { stream_timeout: 10, max_retries: 0, cooldown_time: 0 }
+    router:
+      fallbacks: [{ mock: [fallback] }]
+      num_retries: 0
+      allowed_fails: 0
+      cooldown_time: 5
+      timeout: 25

@@ -138,12 +138,14 @@ impl Lane {
                 sleep_until(start + Duration::from_secs(when.start)).await;
                 trouble.befall(&self.preferred, Duration::from_secs(when.end - when.start)).await;
             });
-        let (calls, _) = tokio::join!(try_join_all(calls), join_all(troubles));
+        let all = async { Ok(tokio::join!(try_join_all(calls), join_all(troubles)).0?) };
+        let (cpu_s, calls) = self.proxy.cpu_during(all).await?;
         // The GPUs count a cancelled request at the end of their step.
         sleep(Duration::from_millis(500)).await;
         let after = [self.preferred.stats(), self.fallback.stats()];
         Ok(Run {
-            calls: calls?,
+            calls,
+            cpu_s,
             attempts: [0, 1].map(|gpu| after[gpu].requests - before[gpu].requests),
             wasted_ms: after.iter().map(|stats| stats.wasted_ms).sum(),
         })

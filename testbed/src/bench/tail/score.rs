@@ -14,6 +14,8 @@ pub struct Run {
     /// Requests that reached the preferred GPU, and the fallback.
     pub attempts: [u64; 2],
     pub wasted_ms: f64,
+    /// What the proxy itself used.
+    pub cpu_s: f64,
 }
 
 impl Seen {
@@ -28,6 +30,7 @@ impl Run {
         self.calls.extend(other.calls);
         self.attempts = [0, 1].map(|gpu| self.attempts[gpu] + other.attempts[gpu]);
         self.wasted_ms += other.wasted_ms;
+        self.cpu_s += other.cpu_s;
     }
 
     fn count(&self, fate: Fate) -> f64 {
@@ -74,6 +77,7 @@ pub fn table(contenders: &[Contender], runs: &[Run]) -> Table {
         "Attempts",
         "Wasted GPU",
         "On fallback",
+        "Proxy CPU",
     ]);
     for (contender, run) in contenders.iter().zip(runs) {
         let gap = quantile(run.calls.iter().filter_map(|call| call.longest_gap_s), 0.99);
@@ -85,6 +89,7 @@ pub fn table(contenders: &[Contender], runs: &[Run]) -> Table {
         row.push(format!("{:.2}", run.attempts_per_call()));
         row.push(format!("{:.1} s", run.wasted_ms / 1e3));
         row.push(format!("{:.1}%", run.percent_on_fallback()));
+        row.push(format!("{:.1} s", run.cpu_s));
         table.add_row(row);
     }
     table
@@ -157,7 +162,7 @@ mod tests {
         let calls = groups.iter().flat_map(|&(count, fate, first_token_s)| {
             vec![Seen { at_s: 0.0, fate, first_token_s, longest_gap_s: None }; count]
         });
-        Run { calls: calls.collect(), attempts: [100, 0], wasted_ms: 0.0 }
+        Run { calls: calls.collect(), attempts: [100, 0], ..Run::default() }
     }
 
     #[test]
