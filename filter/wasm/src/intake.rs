@@ -19,6 +19,7 @@ const HEADROOM: usize = 4 << 10;
 pub struct Intake {
     watch: Option<Watch>,
 
+    needs_body: bool,
     has_length: bool,
     too_large: bool,
     ended: bool,
@@ -45,16 +46,21 @@ impl Stream {
             ..Intake::default()
         };
         self.learn_cluster(around);
+        self.intake.needs_body = self.attempt.needs_body(&around.guard);
         if end {
             self.attempt.request_body(&mut around.guard, around.now, &[], true);
         } else if self.attempt.may_enforce() && !around.holding.is_off(around.now) {
-            if around.holding != Holding::On || headers.get("expect").is_some() {
+            let unknown = around.holding != Holding::On;
+            if unknown || (self.intake.needs_body && headers.get("expect").is_some()) {
                 self.intake.watch = Some(Watch::begin(around.now, headers));
                 around.watched.push(self.id);
             }
-            return self.request.hold_headers();
+            if unknown || self.intake.needs_body {
+                return self.request.hold_headers();
+            }
         }
-        // Without the option, Envoy keeps a paused request's body itself, at any size.
+        // Without the option, Envoy keeps a waiter's body itself, at any size. With it, a body that
+        // turns out too large ends the wait.
         if self.admit(around, true) { Flow::Continue } else { self.request.hold_headers() }
     }
 
@@ -99,10 +105,12 @@ impl Stream {
         let most = if self.intake.has_length || end { limit - HEADROOM } else { limit / 4 };
         let holding = self.request.holds_headers() || self.intake.keeps_body;
         self.intake.too_large |= self.request.held() > most;
-        if holding && self.intake.too_large {
+        if self.intake.too_large
+            && (holding || around.holding == Holding::On && self.attempt.enforces())
+        {
             self.attempt.limit(Limit::RequestTooLarge);
             self.intake.keeps_body = false;
-        } else if holding && !end {
+        } else if !end && (self.intake.keeps_body || holding && self.intake.needs_body) {
             return self.request.hold();
         }
         if self.request.holds_headers() {

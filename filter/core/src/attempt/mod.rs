@@ -160,6 +160,18 @@ impl Attempt {
         self.request.possible_rules().any(|rule| mode_of(rule, self.dice[0]) == Mode::Enforce)
     }
 
+    /// Whether dispatch must wait for the body, to match a rule by model or to change it. If not,
+    /// the request flows on as it comes, and no buffer limit can harm it.
+    pub fn needs_body(&self, guard: &Guard) -> bool {
+        let replaces_model =
+            |id| guard.backends.get(id).is_some_and(|it| it.settings.model.is_some());
+        self.request.possible_rules().any(|rule| {
+            rule.matches.model.is_some()
+                || rule.max_output_tokens.is_some()
+                || rule.routing.backends().chain(self.cluster).any(replaces_model)
+        })
+    }
+
     /// Whether the backend may be left to Envoy's route, so that [`Self::set_cluster`] is needed.
     pub fn may_follow_route(&self) -> bool {
         self.request.possible_rules().any(|rule| !routes(rule, mode_of(rule, self.dice[0])))
