@@ -15,6 +15,10 @@ use crate::stream::{Stream, Surroundings};
 /// Left free below Envoy's buffer limit, for what edits add.
 const HEADROOM: usize = 4 << 10;
 
+/// A body this small fits the smallest buffer in common use. Reading it first means that even a
+/// refused request has its model in the timeline, and that an upload takes no slot.
+const ALWAYS_HELD: u64 = 28 << 10;
+
 #[derive(Default)]
 pub struct Intake {
     watch: Option<Watch>,
@@ -46,7 +50,8 @@ impl Stream {
             ..Intake::default()
         };
         self.learn_cluster(around);
-        self.intake.needs_body = self.attempt.needs_body(&around.guard);
+        let small = length.is_some_and(|length| length <= ALWAYS_HELD);
+        self.intake.needs_body = small || self.attempt.needs_body(&around.guard);
         if end {
             self.attempt.request_body(&mut around.guard, around.now, &[], true);
         } else if self.attempt.may_enforce() && !around.holding.is_off(around.now) {
