@@ -46,7 +46,18 @@ fn every_spelling_of_a_configuration_gives_the_same_result() {
     {
         assert_eq!(parse_duration(text), Some(Duration::from_millis(ms)), "{text}");
     }
-    for text in ["", "5", "0", "1m30", "-1s", "5M", "s", "soon", "99999999999999999999s"] {
+    for text in [
+        "",
+        "5",
+        "0",
+        "1m30",
+        "-1s",
+        "5M",
+        "s",
+        "soon",
+        "18446744073709551615s 1000000000ns",
+        "1844674407 3709551615s 500ms 500ms",
+    ] {
         assert_eq!(parse_duration(text), None, "{text}");
     }
 }

@@ -37,18 +37,11 @@ impl RootContext for Root {
     }
 
     fn on_tick(&mut self) {
-        if errands::any_due() {
-            errands::run_next();
-            // The errand's stream may belong to another root, and its resume must come first.
-            _ = proxy_wasm::hostcalls::set_effective_context(self.id);
-            self.plugin.with(Plugin::tick_soon);
-        } else {
-            self.plugin.with(Plugin::tick);
-        }
+        self.plugin.with(Plugin::tick);
     }
 
-    fn on_queue_ready(&mut self, _: u32) {
-        errands::run_next();
+    fn on_queue_ready(&mut self, queue: u32) {
+        errands::run_next(queue);
     }
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {

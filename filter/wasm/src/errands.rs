@@ -1,7 +1,7 @@
 //! Work that must come right after the current callback, not inside it.
 //!
-//! Envoy offers one way back in without a timer: a message on a shared queue. The messages only
-//! wake the VM. The errands stay here, where a tick finds any whose message was lost.
+//! Envoy offers one way back in without a timer: a message on a shared queue. The errands stay
+//! here, and each has one message that wakes the VM for it.
 
 use core::cell::RefCell;
 use std::collections::VecDeque;
@@ -21,9 +21,16 @@ pub enum Errand {
     Restore,
 }
 
+/// A stream, and its root context.
+pub struct Address {
+    pub root: u32,
+    pub plugin: SharedPlugin,
+    pub stream: u32,
+}
+
 #[derive(Default)]
 struct Errands {
-    due: VecDeque<(SharedPlugin, u32, Errand)>,
+    due: VecDeque<(Address, Errand)>,
     /// Queues cannot be deleted, so a VM has one, whatever the number of reloads.
     name: Option<String>,
     /// The queue's id, and the root context that its messages wake.
@@ -38,39 +45,46 @@ fn with<R>(work: impl FnOnce(&mut Errands) -> Option<R>) -> Option<R> {
     ERRANDS.with(|errands| work(&mut *errands.try_borrow_mut().ok()?))
 }
 
-/// Called from a stream whose root context is `root`.
-pub fn post(root: u32, plugin: SharedPlugin, stream: u32, errand: Errand) {
-    with(|errands| {
-        errands.due.push_back((plugin, stream, errand));
-        if errands.queue.is_none() {
-            let name = errands.name.get_or_insert_with(unused_name);
-            errands.queue = Some((hostcalls::register_shared_queue(name).ok()?, root));
+impl Errands {
+    /// Envoy's current context must be `root` or one of its streams.
+    fn wake(&mut self, root: u32) -> Option<()> {
+        if self.queue.is_none() {
+            let unused =
+                || format!("tokenclock/{}", Space::new(Rc::new(Envoy), "").next_number("queues"));
+            let queue =
+                hostcalls::register_shared_queue(self.name.get_or_insert_with(unused)).ok()?;
+            while let Ok(Some(_)) = hostcalls::dequeue_shared_queue(queue) {}
+            self.queue = Some((queue, root));
         }
-        hostcalls::enqueue_shared_queue(errands.queue?.0, Some(b"!")).ok()
-    });
-}
-
-fn unused_name() -> String {
-    let number = Space::new(Rc::new(Envoy), "").next_number("queues");
-    format!("tokenclock/{number}")
-}
-
-/// Runs one errand: the next may depend on what Envoy does when this callback returns.
-pub fn run_next() {
-    let next = with(|errands| {
-        errands.queue.map(|(queue, _)| hostcalls::dequeue_shared_queue(queue));
-        errands.due.pop_front()
-    });
-    if let Some((plugin, stream, errand)) = next {
-        plugin.with(|plugin| plugin.run_errand(stream, errand));
+        hostcalls::enqueue_shared_queue(self.queue?.0, Some(b"!")).ok()
     }
 }
 
-pub fn any_due() -> bool {
-    with(|errands| errands.due.front().map(drop)).is_some()
+/// Called from the stream at that address.
+pub fn post(to: Address, errand: Errand) {
+    with(|errands| {
+        let root = to.root;
+        errands.due.push_back((to, errand));
+        errands.wake(root)
+    });
 }
 
-/// A root context is gone. If the queue was its, the next errand moves the queue to a live one.
-pub fn forget_root(root: u32) {
-    with(|errands| errands.queue.take_if(|(_, owner)| *owner == root));
+/// Runs one errand: the next may depend on what Envoy does when this callback returns.
+pub fn run_next(queue: u32) {
+    _ = hostcalls::dequeue_shared_queue(queue);
+    if let Some((to, errand)) = with(|errands| errands.due.pop_front()) {
+        to.plugin.with(|plugin| plugin.run_errand(to.stream, errand));
+    }
+}
+
+/// A root context is gone, and its streams before it. If the queue was its, the messages on their
+/// way are lost, and are sent again to a root that lives.
+pub fn forget_root(gone: u32) {
+    with(|errands| {
+        errands.due.retain(|(to, _)| to.root != gone);
+        errands.queue.take_if(|(_, owner)| *owner == gone)?;
+        let root = errands.due.front()?.0.root;
+        hostcalls::set_effective_context(root).ok()?;
+        (0..errands.due.len()).try_for_each(|_| errands.wake(root))
+    });
 }

@@ -14,7 +14,7 @@ use tokenclock_core::names::header;
 use tokenclock_core::time::Instant;
 
 use crate::contexts::Role;
-use crate::errands::{self, Errand};
+use crate::errands::{self, Address, Errand};
 use crate::host::{self, Envoy, HeaderBlock};
 use crate::stream::{Stream, Surroundings};
 
@@ -115,7 +115,8 @@ impl Plugin {
 
     fn post_errands(&mut self, id: u32) {
         for errand in core::mem::take(&mut self.around.errands) {
-            errands::post(self.root, SharedPlugin(self.this.upgrade()), id, *errand);
+            let plugin = SharedPlugin(self.this.upgrade());
+            errands::post(Address { root: self.root, plugin, stream: id }, *errand);
         }
     }
 
@@ -170,11 +171,6 @@ impl Plugin {
 
     pub fn finish(&mut self) {
         self.around.guard.retire(host::now());
-    }
-
-    pub fn tick_soon(&mut self) {
-        // The time that the tick was due stays, so that the next one still sees it if it was late.
-        _ = hostcalls::set_tick_period(SOON);
     }
 
     fn next_wake(&self) -> Option<Instant> {

@@ -194,7 +194,9 @@ impl Attempt {
             |view: &&View| !matches!(view.trouble, Some(Signal::Drained | Signal::Loading));
         let next = views.iter().filter(serves).find(|view| key(view.id) == self.call.next);
         if let Some(View { id, .. }) = next.copied() {
-            plan.candidates.retain(|candidate| candidate.id != id);
+            // It may spill to a backend that the call has not tried, but never back to one that it has.
+            let untried = |id| key(id).is_some_and(|key| !self.call.tried.contains(&key));
+            plan.candidates.retain(|candidate| candidate.id != id && untried(candidate.id));
             plan.candidates.insert(0, Candidate { id, tier: 0, choice: Choice::Retry });
         } else if let (None, [first, _, ..]) = (self.call.verdict, &mut *plan.candidates) {
             first.tier = u16::MAX;

@@ -77,8 +77,9 @@ impl Attempt {
         }
         let erring = answer.error_body.is_some();
         let holds = match hold {
-            Hold::Bytes(most) if self.enforces() && (erring || answer.streams()) => {
-                answer.may_hold = most;
+            Hold::Bytes(most) if self.enforces() => {
+                // An answer in one piece has no first token to wait for, only its first byte.
+                answer.may_hold = if erring || answer.streams() { most } else { 0 };
                 now < self.hold_due(&answer)
             }
             _ => false,

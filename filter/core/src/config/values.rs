@@ -12,7 +12,12 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 pub fn parse_duration(text: &str) -> Option<Duration> {
     // To humantime, `5M` is five months. Nobody means that here.
     let has_unit = text.trim_end().ends_with(char::is_alphabetic) && !text.contains('M');
-    humantime::parse_duration(text.trim()).ok().filter(|_| has_unit).map(|span| span.min(LONGEST))
+    // It panics when the seconds add up to 2^64, which this few digits cannot reach in any unit.
+    let small = text.split(char::is_alphabetic).all(|number| {
+        number.bytes().take_while(|&byte| byte != b'.').filter(u8::is_ascii_digit).count() <= 10
+    });
+    let text = Some(text.trim()).filter(|text| has_unit && small && text.len() <= 64)?;
+    humantime::parse_duration(text).ok().map(|span| span.min(LONGEST))
 }
 
 /// Writes a duration so that [`parse_duration`] reads it back.

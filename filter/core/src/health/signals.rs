@@ -15,6 +15,10 @@ use crate::time::Instant;
 const GAP_NOISE_MS: f64 = 5.0;
 const FIRST_TOKEN_NOISE_MS: f64 = 50.0;
 
+/// A GPU reads about this many prompt tokens in the time that it takes to write one.
+const PREFILL_TOKENS_PER_GAP: f64 = 100.0;
+const FASTEST_GAP_MS: f64 = 10.0;
+
 /// No sample counts for more than this multiple of its limit.
 const CLAMP: f64 = 3.0;
 
@@ -131,7 +135,11 @@ impl Timing {
     fn first_token_against(&self, limits: Limits<'_>, ms: f64, tokens: u64) -> Option<(f64, f64)> {
         let normal = self.first_token_baselines.normal_ms(tokens)?.max(1.0);
         let limit = limits.routing.max_first_token_slowdown;
-        Some((ms / normal, limit.max(1.0 + FIRST_TOKEN_NOISE_MS / normal)))
+        // The baseline may be that of prompts which the backend had cached. A miss is not load.
+        let gap = self.gap_baseline.ms().unwrap_or(0.0).max(FASTEST_GAP_MS);
+        let prefill = tokens as f64 * gap / PREFILL_TOKENS_PER_GAP;
+        let excused = ms <= normal + FIRST_TOKEN_NOISE_MS + prefill;
+        Some((if excused { limit.min(ms / normal) } else { ms / normal }, limit))
     }
 
     pub fn first_token_is_good(&self, limits: Limits<'_>, (ms, tokens): (f64, u64)) -> bool {

@@ -37,6 +37,23 @@ fn every_curable_fault_fails_over_at_once() {
 }
 
 #[test]
+fn a_failover_queues_for_its_target_rather_than_spill_back() {
+    let mut sim = Sim::new(
+        json!({ "backends": { "b": { "max_concurrent": 1 } }, "routing": { "signals": [] } }),
+    );
+    let calls = sim.play("a", [Script::fails()]).traffic(&Ask::chat(), 4, 0);
+    assert!(calls.iter().all(|call| call.route() == ["a", "b"] && call.result().0 == "ok"));
+}
+
+#[test]
+fn a_call_that_does_not_stream_fails_over_until_its_first_byte() {
+    let headers = Script::silent().status(200, &[("content-type", "application/json")]);
+    let mut sim = Sim::new(json!({}));
+    sim.play("a", [headers.wait(50).then(Step::Reset(Cause::Connection))]);
+    assert_eq!(sim.call(Ask::chat().with("stream", json!(false))).route(), ["a", "b"]);
+}
+
+#[test]
 fn retry_after_is_read_in_each_of_its_forms() {
     for headers in [
         &[("retry-after", "2")][..],

@@ -100,6 +100,14 @@ fn a_cold_backend_that_misses_even_its_allowance_is_failing() {
 }
 
 #[test]
+fn prompts_that_miss_the_prefix_cache_are_not_a_slow_first_token() {
+    let (mut sim, long) = (Sim::new(json!({})), Ask::chat().prompt(4000));
+    sim.play("a", [Script::answers(30, 20)]).traffic(&long, 40, 500);
+    assert_eq!(sent_to("a", sim.play("a", [Script::answers(600, 20)]).traffic(&long, 40, 500)), 40);
+    assert!(sent_to("a", sim.play("a", [Script::answers(990, 20)]).traffic(&long, 10, 500)) < 10);
+}
+
+#[test]
 fn a_long_prompt_is_not_a_slow_first_token() {
     let mut sim = warm(json!({ "deadlines": { "first_token": "5s" } }));
     let calls =
