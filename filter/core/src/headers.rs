@@ -19,6 +19,10 @@ impl<'a> Headers<'a> {
         str::from_utf8(self.get(name)?).ok().map(str::trim_ascii)
     }
 
+    pub fn decimal(&self, name: &str) -> Option<f64> {
+        decimal(self.text(name)?)
+    }
+
     pub fn number<T: core::str::FromStr>(&self, name: &str) -> Option<T> {
         self.text(name)?.parse().ok()
     }
@@ -33,6 +37,12 @@ impl<'a> Headers<'a> {
         let path = self.get(":path").unwrap_or_default();
         path.split(|&byte| byte == b'?').next().unwrap_or(path)
     }
+}
+
+/// A finite number that is not negative. The standard parser would add 15 KB to the module.
+pub fn decimal(text: &str) -> Option<f64> {
+    let whole = text.parse::<u64>().ok().map(|whole| whole as f64);
+    whole.or_else(|| serde_json::from_str(text).ok()).filter(|number| *number >= 0.0)
 }
 
 /// Any bytes, as text of bounded length.

@@ -74,7 +74,7 @@ impl Request {
         }
         let tenant = config.tenant_header.as_ref().and_then(|name| headers.get(name)).map(key_of);
         let credential = || CREDENTIALS.iter().find_map(|name| headers.get(name)).map(key_of);
-        let read_timeout = headers.number::<f64>("x-stainless-read-timeout");
+        let read_timeout = headers.decimal("x-stainless-read-timeout");
         Some(Self {
             path: endpoint.model.is_some().then(|| full_path.into_owned()),
             endpoint,

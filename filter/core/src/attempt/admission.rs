@@ -331,6 +331,7 @@ impl Attempt {
         (self.backend, self.slot, self.phase) = (Some(id), Some(slot), Phase::Sent);
         (self.dispatched, self.asked) = (Some(now), now);
         let backend = guard.backends.get(id);
+        self.own_first_token = backend.and_then(|it| it.settings.first_token);
         self.cold = backend.is_some_and(|it| it.health.copy().is_cold(now, it.settings.cold_after));
         self.estimate_input(guard);
     }

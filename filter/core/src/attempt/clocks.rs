@@ -37,7 +37,7 @@ impl Attempt {
     pub(super) fn first_token_limit(&self) -> Duration {
         let deadlines = &self.rule.deadlines;
         let loading = if self.cold { deadlines.model_load } else { Duration::ZERO };
-        deadlines.first_token_for(self.input_tokens).saturating_add(loading)
+        deadlines.first_token_for(self.input_tokens, self.own_first_token).saturating_add(loading)
     }
 
     pub(super) fn stall_limit(&self) -> Duration {

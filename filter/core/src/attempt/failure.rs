@@ -205,9 +205,7 @@ impl Attempt {
             failed: self.call.failed + 1,
             failed_over: self.call.failed_over,
             remaining: self.total_due() - now,
-            first_token_limit: self
-                .streams()
-                .then(|| self.rule.deadlines.first_token_for(self.input_tokens)),
+
             may_await_model,
             jitter: guard.random.f64(),
         };
@@ -253,6 +251,10 @@ impl Attempt {
                 tried: call.tried.contains(&key),
                 barred: call.barred.contains(&key),
                 has_slot: guard.ledger.in_flight(now, key) < slots,
+                first_token_limit: self
+                    .rule
+                    .deadlines
+                    .first_token_for(self.input_tokens, backend.settings.first_token),
                 first_token_ms: health.and_then(|it| it.expected_first_token_ms(now, estimate)),
                 generation_ms: health.and_then(|it| it.generation_ms()),
             })

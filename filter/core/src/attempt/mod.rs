@@ -75,6 +75,8 @@ pub struct Attempt {
     /// Dispatch, or the request's last byte if that came later.
     asked: Instant,
     input_tokens: u64,
+    /// The backend's own first-token deadline.
+    own_first_token: Option<Duration>,
     cold: bool,
     answer: Option<Box<answer::Answer>>,
 
@@ -131,6 +133,7 @@ impl Attempt {
             dispatched: None,
             asked: now,
             input_tokens: 0,
+            own_first_token: None,
             cold: false,
             answer: None,
             outcome: None,

@@ -38,7 +38,7 @@ impl Attempt {
             headers.push(("retry-after", "1".into()));
         }
         let failure = Failure { status, reason: outcome, message: &message };
-        let body = self.request.endpoint.dialect.error_body(&failure).into();
+        let body = self.request.endpoint.dialect.error_body(&failure);
         let status = guard.config.mark_status.filter(|_| self.retries()).unwrap_or(status);
         Reply { status, headers, body }
     }

@@ -100,10 +100,11 @@ impl Attempt {
         let timeline = &mut self.timeline;
         let id = headers.label(&REQUEST_IDS);
         timeline.backend_request_id = id.filter(|id| Some(id) != timeline.request_id.as_ref());
-        let processing = ["openai-processing-ms", "x-amzn-bedrock-invocation-latency"]
-            .into_iter()
-            .find_map(|name| headers.number::<f64>(name));
-        timeline.backend_processing_ms = processing.filter(|ms| ms.is_finite());
+        timeline.backend_processing_ms =
+            ["openai-processing-ms", "x-amzn-bedrock-invocation-latency"]
+                .into_iter()
+                .find_map(|name| headers.decimal(name));
+
         let limits = headers.0.iter().filter(|(name, _)| throttle::is_rate_limit_header(name));
         for (name, value) in limits.take(MOST_RATE_LIMIT_HEADERS) {
             timeline

@@ -38,6 +38,7 @@ impl Config {
         json!({
             "max_concurrent": backend.max_concurrent,
             "model": backend.model,
+            "first_token": backend.first_token.map(show_duration),
             "cold_after": backend.cold_after.map(show_duration),
             "refused_means_loading": backend.refused_means_loading,
             "max_observed_cv": backend.max_observed_cv,

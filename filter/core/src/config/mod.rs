@@ -42,6 +42,7 @@ pub struct Backend {
     pub name: String,
     pub max_concurrent: Option<u32>,
     pub model: Option<String>,
+    pub first_token: Option<Duration>,
     pub cold_after: Option<Duration>,
     pub refused_means_loading: bool,
     pub max_observed_cv: Option<f64>,

@@ -144,11 +144,13 @@ impl Routing {
 }
 
 impl Deadlines {
-    /// The first-token deadline for a prompt of this size.
-    pub fn first_token_for(&self, input_tokens: u64) -> Duration {
+    /// The first-token deadline for a prompt of this size, on a backend that may have its own.
+    pub fn first_token_for(&self, input_tokens: u64, own: Option<Duration>) -> Duration {
         let thousands = input_tokens as f64 / 1e3;
         let allowance = crate::time::to_ms(self.first_token_per_1k_input) * thousands;
-        self.first_token.saturating_add(crate::time::from_ms(allowance))
+        self.first_token
+            .max(own.unwrap_or_default())
+            .saturating_add(crate::time::from_ms(allowance))
     }
 }
 

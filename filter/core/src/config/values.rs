@@ -36,8 +36,8 @@ fn parse_size(text: &str) -> Option<usize> {
         "gi" | "gib" => 1 << 30,
         _ => return None,
     };
-    let bytes = number.trim().parse::<f64>().ok()? * f64::from(unit);
-    (bytes >= 0.0).then_some(bytes.min(f64::from(1 << 30)) as usize)
+    let bytes = crate::headers::decimal(number.trim())? * f64::from(unit);
+    Some(bytes.min(f64::from(1 << 30)) as usize)
 }
 
 /// Whether `text` can name a backend or a rule: it goes into headers and metric names.

@@ -93,6 +93,8 @@ section! {
         max_concurrent: Count,
         /// Replaces the request's model.
         model: String,
+        /// Takes the place of `deadlines.first_token` on this backend, where it is longer.
+        first_token: Span,
         /// After this long idle, `model_load` is added to `first_token`.
         cold_after: Span,
         /// A refused connection means that the model is loading.

@@ -1,5 +1,7 @@
 //! What is normal for a backend. It moves slowly, so that creeping load cannot become the norm.
 
+use core::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::time::{Instant, to_ms};
@@ -7,8 +9,10 @@ use crate::time::{Instant, to_ms};
 /// A baseline starts as the median of this many streams, so a first, cold one does not set it.
 const SEEDS: usize = 3;
 
-/// Up to this many samples it is their mean. After that it drifts.
-const YOUTH: u8 = 30;
+/// For this long, and at least this many samples, it is their mean: the first seconds of traffic
+/// meet an empty backend, and are faster than normal. After that it drifts.
+const YOUTH: Duration = Duration::from_secs(300);
+const YOUTH_SAMPLES: u32 = 30;
 const DRIFT_MS: f64 = 3_600_000.0;
 
 /// The most time that one sample can stand for.
@@ -28,7 +32,8 @@ struct Point {
 pub struct Baseline {
     seeds: Vec<(u32, Point)>,
     point: Option<Point>,
-    samples: u8,
+    samples: u32,
+    born: Instant,
     at: Instant,
 }
 
@@ -48,14 +53,14 @@ impl Baseline {
             }
             if self.seeds.len() == SEEDS {
                 self.point = core::mem::take(&mut self.seeds).get(SEEDS / 2).map(|seed| seed.1);
-                self.samples = SEEDS as u8;
+                (self.samples, self.born) = (SEEDS as u32, now);
             }
             return;
         };
         let mut weight = (step_ms / DRIFT_MS) as f32;
-        if self.samples < YOUTH && !over_limit {
-            self.samples += 1;
-            weight = weight.max(1.0 / f32::from(self.samples));
+        if (self.samples < YOUTH_SAMPLES || now - self.born < YOUTH) && !over_limit {
+            self.samples = self.samples.saturating_add(1);
+            weight = weight.max(1.0 / self.samples as f32);
         }
         point.ms += (sample.ms.min(point.ms * 4.0 + 1.0) - point.ms) * weight;
         point.tokens += (sample.tokens - point.tokens) * weight;

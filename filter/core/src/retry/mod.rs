@@ -35,7 +35,8 @@ pub struct Target {
     /// This call must not go there: it missed the first token, or has too short a context.
     pub barred: bool,
     pub has_slot: bool,
-    /// Expected for this input size.
+    /// Its first-token deadline, and its expected first token, for this input size.
+    pub first_token_limit: Duration,
     pub first_token_ms: Option<f64>,
     pub generation_ms: Option<f64>,
 }
@@ -50,8 +51,7 @@ pub struct Case {
     pub failed_over: bool,
     /// What remains of `total`.
     pub remaining: Duration,
-    /// The first-token deadline for this input; none for a call that does not stream.
-    pub first_token_limit: Option<Duration>,
+
     /// The backend is loading, and `model_load` has not run out.
     pub may_await_model: bool,
     /// Random, from 0 to 1.
@@ -139,8 +139,7 @@ fn retry_now(
 /// Lower goes first. `None` for a backend that cannot cure the fault.
 fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
     let view = &target.view;
-    let would_miss = (target.first_token_ms.zip(case.first_token_limit))
-        .is_some_and(|(expected, limit)| from_ms(expected) > limit);
+    let would_miss = target.first_token_ms.is_some_and(|ms| from_ms(ms) > target.first_token_limit);
     let loading = case.fault == Fault::Upstream(Cause::Loading);
     if target.barred
         || (would_miss && case.fault == Fault::MissedFirstToken)

@@ -4,7 +4,7 @@ use core::time::Duration;
 use std::time::UNIX_EPOCH;
 
 use crate::config::parse_duration;
-use crate::headers::Headers;
+use crate::headers::{Headers, decimal};
 use crate::time::from_ms;
 
 /// Pairs of headers that say what is left of a rate limit, and when it fills again.
@@ -21,15 +21,14 @@ const LIMITS: [(&str, &str); 8] = [
 
 /// The backend's Retry-After, in any of its forms.
 pub fn retry_after(headers: &Headers, unix_ms: u64) -> Option<Duration> {
-    let in_ms = ["retry-after-ms", "x-ms-retry-after-ms"].into_iter();
-    let precise = in_ms.filter_map(|name| number(headers.text(name)?)).next().map(from_ms);
+    let mut in_ms = ["retry-after-ms", "x-ms-retry-after-ms"].into_iter();
+    let precise = in_ms.find_map(|name| headers.decimal(name)).map(from_ms);
     precise.or_else(|| wait(headers.text("retry-after")?, headers, unix_ms))
 }
 
 /// The time until every rate limit that is used up fills again.
 pub fn exhausted_for(headers: &Headers, unix_ms: u64) -> Option<Duration> {
-    let used_up =
-        LIMITS.iter().filter(|(left, _)| headers.text(left).and_then(number) == Some(0.0));
+    let used_up = LIMITS.iter().filter(|(left, _)| headers.decimal(left) == Some(0.0));
     used_up.filter_map(|(_, reset)| wait(headers.text(reset)?, headers, unix_ms)).max()
 }
 
@@ -40,13 +39,9 @@ pub fn is_rate_limit_header(name: &str) -> bool {
         .any(|start| name.starts_with(start))
 }
 
-fn number(text: &str) -> Option<f64> {
-    text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)
-}
-
 /// Reads seconds, a duration such as `6m0s`, a Unix time, an HTTP date or an RFC 3339 time.
 fn wait(text: &str, headers: &Headers, unix_ms: u64) -> Option<Duration> {
-    let moment = match number(text) {
+    let moment = match decimal(text) {
         Some(ms) if ms >= 1e12 => from_ms(ms),
         Some(seconds) if seconds >= 1e9 => from_ms(seconds * 1e3),
         Some(seconds) => return Some(from_ms(seconds * 1e3)),

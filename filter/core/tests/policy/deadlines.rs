@@ -81,6 +81,14 @@ fn the_first_token_allowance_grows_with_the_prompt_and_learns_from_usage() {
 }
 
 #[test]
+fn a_backends_own_first_token_only_lengthens_the_rules() {
+    let backends = json!({ "a": { "first_token": "10ms" }, "b": { "first_token": "3s" } });
+    let mut sim = Sim::new(json!({ "backends": backends }));
+    let call = sim.play("a", [Script::silent()]).play("b", [Script::silent()]).call(Ask::chat());
+    assert_eq!(call.result(), ("first_token_timeout", 4000.0));
+}
+
+#[test]
 fn a_call_that_does_not_stream_has_only_total() {
     let mut sim = alone(json!({}));
     let call = sim.play("a", [Script::silent()]).call(Ask::chat().with("stream", json!(false)));

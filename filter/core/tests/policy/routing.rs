@@ -101,10 +101,11 @@ fn a_cold_backend_that_misses_even_its_allowance_is_failing() {
 
 #[test]
 fn prompts_that_miss_the_prefix_cache_are_not_a_slow_first_token() {
-    let (mut sim, long) = (Sim::new(json!({})), Ask::chat().prompt(4000));
+    let (mut sim, long) =
+        (Sim::new(json!({ "deadlines": { "first_token": "5s" } })), Ask::chat().prompt(4000));
     sim.play("a", [Script::answers(30, 20)]).traffic(&long, 40, 500);
     assert_eq!(sent_to("a", sim.play("a", [Script::answers(600, 20)]).traffic(&long, 40, 500)), 40);
-    assert!(sent_to("a", sim.play("a", [Script::answers(990, 20)]).traffic(&long, 10, 500)) < 10);
+    assert!(sent_to("a", sim.play("a", [Script::answers(1500, 20)]).traffic(&long, 10, 500)) < 10);
 }
 
 #[test]
@@ -188,9 +189,20 @@ fn a_baseline_freezes_under_load_and_is_relearned_when_the_backend_stays_slow() 
 #[test]
 fn a_baseline_follows_a_lasting_change_over_about_an_hour() {
     let mut sim = warm(json!({}));
+    sim.run(300_000);
     sim.play("a", [Script::answers(100, 30)]).traffic(&Ask::chat(), 360, 10_000);
     let baseline = sim.health("a").gap_baseline_ms.unwrap();
     assert!((26.0..26.6).contains(&baseline), "{baseline}");
+}
+
+#[test]
+fn the_first_seconds_on_an_empty_backend_do_not_set_its_baseline() {
+    let mut sim = warm(json!({}));
+    sim.play("a", [Script::answers(100, 35)]).traffic(&Ask::chat(), 100, 250);
+    assert_eq!(
+        sent_to("a", sim.play("a", [Script::answers(100, 50)]).traffic(&Ask::chat(), 40, 250)),
+        40
+    );
 }
 
 #[test]

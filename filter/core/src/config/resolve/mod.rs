@@ -134,6 +134,7 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
         name,
         max_concurrent: at.count("max_concurrent", written.max_concurrent, slots)?,
         model: written.model,
+        first_token: at.span("first_token", written.first_token)?,
         cold_after: at.span("cold_after", written.cold_after)?,
         refused_means_loading: written.refused_means_loading.unwrap_or(false),
         max_observed_cv: at.number("max_observed_cv", written.max_observed_cv, POSITIVE)?,
