@@ -17,6 +17,9 @@ fn wants_the_body() -> Value {
     })
 }
 
+/// A request's headers, the pieces that follow them, and the body that the backend should get.
+type Shape<'a> = (&'a str, &'a [&'a [u8]], &'a [u8]);
+
 /// Writes each piece after a pause, or after `100 Continue` if the head asked for that.
 async fn send_by_hand(rig: &Rig, head: &str, pieces: &[&[u8]]) -> String {
     let exchange = async {
@@ -46,7 +49,7 @@ async fn assert_every_shape_of_body_is_served(setup: Setup) {
     let chunk = |data: &[u8]| [format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"].concat();
     let (sized, chunked) =
         (format!("content-length: {}\r\n", body.len()), "transfer-encoding: chunked\r\n");
-    let shapes: [(&str, &[&[u8]], &[u8]); 6] = [
+    let shapes: [Shape; 6] = [
         ("content-length: 0\r\n", &[], b""),
         (chunked, &[&chunk(b"")], b""),
         (chunked, &[&chunk(start), &chunk(end), &chunk(b"")], &body),
