@@ -131,10 +131,11 @@ impl Rig {
         kill(envoy, Signal::SIGCONT).unwrap();
     }
 
-    /// Envoy's resident memory, which includes the filter's VMs.
+    /// Envoy's heap and the filter's VMs. Its code is left out: as the kernel evicts that, it
+    /// would hide a leak.
     pub fn memory_mib(&self) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.envoy.pid())).unwrap();
-        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        let resident = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
         resident.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
     }
 
