@@ -6,9 +6,10 @@ cd "$(dirname "$0")"
 seconds=$1
 shift
 
-# Keys and phrases that the parsers compare with, which a fuzzer would be slow to guess.
+# Keys and phrases that the parsers compare with, and edge values, which a fuzzer would be slow to guess.
 mkdir -p corpus
 grep -rhoE '"[A-Za-z_./: -]{3,40}"' ../src | sort -u | sed -E 'p; s/"(.*)"/"\\"\1\\":"/' >corpus/words.dict
+printf '"%s"\n' 4294967295 18446744073709551615 1000000000 1e308 NaN >>corpus/words.dict
 
 for target in "$@"; do
     seeds=seeds/$target

@@ -88,7 +88,7 @@ async fn any_split_and_any_spelling_give_the_same_tokens() {
         }
     }));
     for setup in [Setup::DropIn, Setup::TwoHops] {
-        let rig = patient(setup).alone().start().await;
+        let rig = patient(setup).start().await;
         for exchange in play(&rig, &cases, 100).await {
             exchange.assert_healthy();
             let timeline = &exchange.timeline;

@@ -42,9 +42,9 @@ async fn assert_all_healthy(rig: &Rig, cases: &[Case]) {
     play(rig, cases, 2).await.iter().for_each(|exchange| exchange.assert_healthy());
 }
 
-/// Envoy reads up to 1 MiB from a backend at once, which is also the listener's limit.
+/// Envoy reads up to 1 MiB from a backend at once, which is also the limit of listeners and routes.
 fn envoys_default_limits(spec: &mut Spec) {
-    spec.backend_buffer_limit = MIB as u32;
+    (spec.backend_buffer_limit, spec.retry_body_limit) = (MIB as u32, MIB as u32);
 }
 
 #[tokio::test]
@@ -115,7 +115,7 @@ async fn ten_times_the_size_takes_no_more_than_linear_time_and_little_memory() {
             around("stream", CHAT.without_end(), token(150).repeat(10_000 * scale)),
         ]
     };
-    let rig = patient(Setup::Held).alone().start().await;
+    let rig = patient(Setup::Held).fresh().alone().start().await;
     for (small, large) in cases(1).iter().zip(&cases(10)) {
         let (short, memory) = (cpu_time(&rig, small).await, rig.memory_mib());
         let (long, growth) = (cpu_time(&rig, large).await, rig.memory_mib() - memory);

@@ -74,6 +74,8 @@ async fn odd_requests_are_left_for_the_backend_to_judge() {
                 assert_eq!(exchange.reply.headers["x-note"].as_bytes(), latin1);
             }
         }
+        let overflowing = Call::chat().header(header::BUDGET, "18446744073709551615s 1000000000ns");
+        assert_refused(&rig.call(&overflowing).await, 400, Outcome::InvalidHeader);
     }
 }
 
@@ -100,6 +102,11 @@ async fn a_request_too_large_to_hold_is_served_unchanged() {
         }
 
         // With no length in its headers, the filter learns only on the way that it cannot hold it.
+        // In one hop, Envoy 1.36 may refuse it first: its routes cannot lift a filter's limit.
+        let server = rig.envoy.admin("/server_info").await.unwrap();
+        if setup != Setup::TwoHops && server.contains("/1.36.") {
+            continue;
+        }
         rig.a.play(healthy());
         let (call, seen) = (&cases[2].call, rig.a.counts().requests);
         let pieces: Vec<_> = call
