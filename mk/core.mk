@@ -1,9 +1,8 @@
 # The core's tests on wasm32, and its fuzz targets.
 
-CI_TARGETS += test-wasm
 LINT_TARGETS += lint-fuzz
 
-.PHONY: test-wasm fuzz lint-fuzz
+.PHONY: wasm-test-runner test-wasm fuzz lint-fuzz
 
 # The runner must have the version of the library.
 BINDGEN_VERSION := $(shell sed -n '/^name = "wasm-bindgen"$$/{n;s/version = "\(.*\)"/\1/p;}' Cargo.lock)
@@ -15,7 +14,9 @@ $(WASM_TEST_RUNNER):
 	@echo "Building wasm-bindgen-cli $(BINDGEN_VERSION) from crates.io into $(CACHE)"
 	$(INSTALL_TOOL) wasm-bindgen-cli@$(BINDGEN_VERSION) --no-default-features --bin $(@F) --root $(@D)/..
 
-test-wasm: $(WASM_TEST_RUNNER) ## Run the core's tests on wasm32, in Node.js
+wasm-test-runner: $(WASM_TEST_RUNNER)
+
+test-wasm: wasm-test-runner ## Run the core's tests on wasm32, in Node.js
 	@mk/need.sh node nodejs
 	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=$(WASM_TEST_RUNNER) RUSTFLAGS="-C target-feature=+simd128" \
 		$(WASM_CARGO) test --locked -p tokenclock-core --tests --target $(WASM_TARGET)

@@ -1,15 +1,16 @@
 //! One pass of a call through the filter: a state machine that takes events with `now` and returns
 //! actions.
 //!
-//! `admission` takes it from arrival to dispatch, `response` from there to the end. `clocks` says
-//! what falls due, `failure` what follows from it, `replies` what the client is told, and `record`
-//! what the operator is.
+//! `admission` and `placement` take it from arrival to dispatch, `response` from there to the end.
+//! `clocks` says what falls due, `failure` what follows from it, `replies` what the client is told,
+//! and `record` what the operator is.
 
 mod action;
 mod admission;
 mod answer;
 mod clocks;
 mod failure;
+mod placement;
 mod record;
 mod replies;
 mod response;
