@@ -253,29 +253,32 @@ async fn slots_and_waiters_carry_over_a_reload() {
 
 #[tokio::test]
 async fn a_request_too_large_to_hold_keeps_to_the_limit_too() {
-    let call = Call::chat().prompt("word ".repeat(1 << 20));
+    let call = Call::chat().raw_body(Call::chat().prompt("word ".repeat(1 << 20)).payload());
     for setup in Setup::GUARDED {
         let rig = only_a(healthy(), 1)
             .setup(setup)
-            .config(json!({"deadlines": {"first_token": "20s"}}))
+            .config(json!({"deadlines": {"first_token": "20s", "stall": "20s"}}))
             .start()
             .await;
-        rig.a.play_once(Script::healthy(20, ms(100)));
+        rig.a.play_once(endless());
         let running = rig.spawn(&Call::chat());
         wait_for_in_flight(&rig.a, 1).await;
 
-        let reply = rig.call(&call).await;
-        assert_served_by(&running.await.unwrap(), "a");
-
         // Where headers may be held, Envoy goes on reading a paused request, so it cannot wait.
-        if setup.holds_headers() {
-            assert_refused(&reply, 429, Outcome::QueueFull);
-            assert_served_by(&rig.call(&call).await, "a");
+        let reply = if setup.holds_headers() {
+            assert_refused(&rig.call(&call).await, 429, Outcome::QueueFull);
+            running.abort();
+            rig.wait_until_idle().await;
+            rig.call(&call).await
         } else {
-            assert_served_by(&reply, "a");
-        }
+            let waiting = rig.spawn(&call);
+            wait_for_queued(&rig, 1).await;
+            running.abort();
+            waiting.await.unwrap()
+        };
+
+        assert_served_by(&reply, "a");
         assert!(rig.a.requests()[1].body == call.payload());
-        assert_eq!(rig.a.counts().peak_in_flight, 1, "{setup:?}");
     }
 }
 

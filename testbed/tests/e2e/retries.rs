@@ -282,7 +282,8 @@ async fn a_front_hop_that_matches_only_a_status_can_fail_over() {
 #[tokio::test]
 async fn a_call_that_does_not_stream_fails_over_too() {
     let rig = Scenario::new(healthy()).config(never_loaded()).start().await;
-    for fault in [Script::error(503), Script::new().reset()] {
+    let broken_off = Script::new().header("content-type", "application/json").headers();
+    for fault in [Script::error(503), Script::new().reset(), broken_off.wait(ms(50)).reset()] {
         rig.a.play_once(fault);
         let reply = rig.call(&Call::chat().non_streaming()).await;
 
