@@ -163,8 +163,9 @@ impl Results {
         if self.buffered * 2 > self.tokens_per_arrival.count() {
             figures.verdict = Verdict::Buffered;
         }
-        let points: Vec<_> =
-            sample.iter().filter_map(|t| t.uncached_tokens().zip(t.first_token_ms)).collect();
+        // Under concurrency a queue would pass for slope, so the server's prefill time comes first.
+        let point = |t: &Timeline| t.uncached_tokens().zip(t.prefill_ms.or(t.first_token_ms));
+        let points: Vec<_> = sample.iter().filter_map(point).collect();
         let with_cold: Log = self.cold.iter().chain(sample).cloned().collect();
         Summary {
             name: target.name.clone(),
