@@ -35,7 +35,15 @@ pub fn pinned_versions() -> Vec<&'static str> {
 
 /// The release of an Envoy binary, such as `1.40.2`.
 pub fn version(envoy: &Path) -> Result<String> {
-    let output = Command::new(envoy).arg("--version").output();
+    let ask = || Command::new(envoy).arg("--version").output();
+    // A process that another thread is starting may briefly hold a fresh download open for writing.
+    let output = ask().or_else(|error| match error.kind() {
+        io::ErrorKind::ExecutableFileBusy => {
+            std::thread::sleep(Duration::from_secs(1));
+            ask()
+        }
+        _ => Err(error),
+    });
     let output = output.with_context(|| format!("cannot run {}", envoy.display()))?;
     let text = String::from_utf8_lossy(&output.stdout);
     match text.split_once("version: ").and_then(|(_, build)| build.split('/').nth(1)) {
