@@ -9,7 +9,13 @@ use crate::envoy::{Envoy, Spec};
 
 pub enum Proxy {
     Envoy(Box<Envoy>),
-    Peer(Peer),
+    Peer(Box<Peer>),
+}
+
+impl From<Peer> for Proxy {
+    fn from(peer: Peer) -> Self {
+        Self::Peer(Box::new(peer))
+    }
 }
 
 impl Proxy {

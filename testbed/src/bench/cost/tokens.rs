@@ -62,8 +62,8 @@ pub async fn against_peers(rounds: usize) -> Result<Vec<Row>> {
     let backend = backend().await?;
     let (url, defaults) = (backend.url(), json!({}));
     let proxies = [
-        Proxy::Peer(Peer::litellm(&[("mock", &url, &defaults)], &defaults).await?),
-        Proxy::Peer(Peer::vllm_router(&url).await?),
+        Proxy::from(Peer::litellm(&[("mock", &url, &defaults)], &defaults).await?),
+        Proxy::from(Peer::vllm_router(&url).await?),
         Proxy::envoy(rig::spec(Setup::TwoHops, &backend)).await?,
     ];
     let [litellm, router, two] = per_token(rounds, &proxies, 100).await?;

@@ -81,7 +81,7 @@ impl Contender {
             Settings::Litellm { preferred, fallback, router } => {
                 let models =
                     [("mock", preferred_url, preferred), ("fallback", fallback_url, fallback)];
-                Ok(Proxy::Peer(Peer::litellm(&models, router).await?))
+                Ok(Proxy::from(Peer::litellm(&models, router).await?))
             }
         }
     }

@@ -5,6 +5,7 @@
   proxy:
     kind: tokenclock
     config:
+      backends: &backends { a: {}, b: { first_token: 5s } }
       routing:
         prefer: [a]
         fallback: [b]
@@ -13,7 +14,16 @@
         max_observed_cv: 1.0
         max_slowdown: 3
         max_first_token_slowdown: 5
-      deadlines: { first_token: 400ms, first_token_per_1k_input: 40ms, stall: 2s, total: 25s }
+      deadlines: &deadlines { first_token: 300ms, first_token_per_1k_input: 40ms, stall: 1s, total: 25s }
+      retry: { max_attempts: 3 }
+
+- name: default load limits
+  proxy:
+    kind: tokenclock
+    config:
+      backends: *backends
+      routing: { prefer: [a], fallback: [b], probe_interval: 2s }
+      deadlines: *deadlines
       retry: { max_attempts: 3 }
 
 - name: Envoy
