@@ -1,6 +1,7 @@
 //! The HTTP/1.1 and h2c listener under both mocks.
 
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,6 +60,8 @@ pub fn full(body: String) -> Body {
 /// A port that either serves or refuses connections, and stays ours in both states.
 pub struct Server {
     address: SocketAddr,
+    /// Bound but never listening, so that nobody else is given the port while it is closed.
+    _anchor: TcpSocket,
     /// Locked until an order has been carried out, so that the next cannot overtake it.
     wanted: Mutex<watch::Sender<bool>>,
     listening: watch::Receiver<bool>,
@@ -66,17 +69,18 @@ pub struct Server {
 
 impl Server {
     pub fn start(address: SocketAddr, listen: bool, handler: Handler) -> anyhow::Result<Self> {
-        let socket = bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        let address = socket.local_addr()?;
-        let port = if listen { Port::Open(socket.listen(BACKLOG)?) } else { Port::Held(socket) };
+        let unusable = || format!("cannot listen on {address}");
+        let anchor = bind(address).with_context(unusable)?;
+        let address = anchor.local_addr()?;
+        let listener = listen.then(|| open(address)).transpose().with_context(unusable)?;
         let (wanted, orders) = watch::channel(listen);
         let (state, listening) = watch::channel(listen);
         tokio::spawn(async move {
-            if let Err(error) = serve(address, port, handler, orders, state).await {
+            if let Err(error) = serve(address, listener, handler, orders, state).await {
                 eprintln!("the mock on {address} lost its port: {error}");
             }
         });
-        Ok(Self { address, wanted: Mutex::new(wanted), listening })
+        Ok(Self { address, _anchor: anchor, wanted: Mutex::new(wanted), listening })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -94,12 +98,6 @@ impl Server {
 
 const BACKLOG: u32 = 4096;
 
-enum Port {
-    Open(TcpListener),
-    /// Bound but not listening: connections are refused, and no other test is given the port.
-    Held(TcpSocket),
-}
-
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -107,34 +105,46 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
     Ok(socket)
 }
 
+fn open(address: SocketAddr) -> std::io::Result<TcpListener> {
+    bind(address)?.listen(BACKLOG)
+}
+
+/// Dropping is not enough: a child that another thread has just forked holds a copy of the socket,
+/// which would go on listening and keep the port from being opened again.
+fn close(listener: TcpListener) -> std::io::Result<()> {
+    let socket = std::net::TcpStream::from(OwnedFd::from(listener.into_std()?));
+    // Only Linux can shut a listener down.
+    let _ = socket.shutdown(Shutdown::Both);
+    Ok(())
+}
+
 async fn serve(
     address: SocketAddr,
-    mut port: Port,
+    mut listener: Option<TcpListener>,
     handler: Handler,
     mut orders: watch::Receiver<bool>,
     state: watch::Sender<bool>,
 ) -> std::io::Result<()> {
     loop {
-        let is_open = matches!(port, Port::Open(_));
+        let is_open = listener.is_some();
         state.send_replace(is_open);
         let change = async { orders.wait_for(|&listen| listen != is_open).await.is_ok() };
-        port = match port {
-            Port::Held(socket) => {
+        listener = match listener {
+            None => {
                 if !change.await {
                     return Ok(());
                 }
-                Port::Open(socket.listen(BACKLOG)?)
+                Some(open(address)?)
             }
-            Port::Open(listener) => {
+            Some(listener) => {
                 let mut connections = JoinSet::new();
                 tokio::select! {
                     () = accept(&listener, &handler, &mut connections) => {}
                     changed = change => if !changed { return Ok(()) },
                 }
-                drop(listener);
-                let held = bind(address)?;
+                close(listener)?;
                 connections.shutdown().await;
-                Port::Held(held)
+                None
             }
         };
     }
@@ -158,5 +168,25 @@ async fn accept(listener: &TcpListener, handler: &Handler, connections: &mut Joi
             // Peers that leave and scripted resets both end here, and neither is news.
             let _ = http.serve_connection(TokioIo::new(stream), service).await;
         });
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_port_opens_again_although_a_copy_of_its_listener_is_left() {
+        let anchor = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = anchor.local_addr().unwrap();
+        let listener = open(address).unwrap();
+        let _copy = listener.as_fd().try_clone_to_owned().unwrap();
+
+        close(listener).unwrap();
+
+        assert!(std::net::TcpStream::connect(address).is_err());
+        open(address).unwrap();
     }
 }
