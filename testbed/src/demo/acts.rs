@@ -17,7 +17,7 @@ const TOKENS: u32 = 16;
 const LONG: u32 = 24;
 
 const TOKENS_BEFORE_STALL: u32 = 8;
-const BURST: u32 = 64;
+const BURST: u32 = 48;
 
 /// The calls at the end of a run, by which its result is judged.
 const LAST: usize = 8;

@@ -24,4 +24,5 @@ mod setups;
 mod soak;
 mod streams;
 mod timelines;
+mod undisturbed;
 mod volume;

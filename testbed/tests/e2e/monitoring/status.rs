@@ -43,7 +43,7 @@ async fn status_shows_slots_and_follows_a_backend_that_fails() -> Result<()> {
     rig.a.play(Script::error(500));
     rig.calls(&Call::chat(), 4, 1).await;
     wait_for("a 0/4 default loaded: failures 0%").await?;
-    drop(rig);
+    rig.stop();
     wait_for("error: no answer from").await?;
 
     let pid = nix::unistd::Pid::from_raw(watch.id().unwrap().try_into()?);

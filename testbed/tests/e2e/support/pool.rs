@@ -47,6 +47,15 @@ impl Loan {
         Ok(Self(Some(proxy)))
     }
 
+    /// Stops Envoy, which then serves no other test.
+    pub(super) fn stop(&mut self) {
+        self.0 = None;
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub fn backends(&self) -> [Arc<Backend>; 2] {
         self.0.as_ref().unwrap().backends.clone()
     }

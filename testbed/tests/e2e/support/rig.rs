@@ -156,16 +156,25 @@ impl Rig {
         let backend = status.backends.into_iter().find(|known| known.name == backend).unwrap();
         backend.health.into_iter().find(|health| health.rule == "default").unwrap()
     }
-}
 
-impl Drop for Rig {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            return;
-        }
+    /// Stops Envoy. Dropping the rig only hands it on to another test.
+    pub fn stop(mut self) {
+        self.assert_survived();
+        self.envoy.stop();
+    }
+
+    fn assert_survived(&self) {
         assert_eq!(self.envoy.exit_status(), None, "Envoy stopped");
         let log = self.envoy.log();
         let trap = |line: &&str| line.contains("Uncaught") || line.contains("panicked");
         assert_eq!(log.lines().find(trap), None, "the filter trapped");
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() && !self.envoy.is_stopped() {
+            self.assert_survived();
+        }
     }
 }
