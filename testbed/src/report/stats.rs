@@ -163,7 +163,10 @@ mod tests {
     #[test]
     fn a_fit_ignores_requests_that_also_queued() {
         let point = |n: u32| {
-            (f64::from(n * 100), 40.0 + f64::from(n * 25) + if n % 4 == 0 { 9000.0 } else { 0.0 })
+            (
+                f64::from(n * 100),
+                40.0 + f64::from(n * 25) + if n.is_multiple_of(4) { 9000.0 } else { 0.0 },
+            )
         };
         let line = Line::fit(&(1..=40).map(point).collect::<Vec<_>>(), 0.5).unwrap();
         assert!(
