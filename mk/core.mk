@@ -30,5 +30,8 @@ fuzz: ## Fuzz each parser for ten minutes (FUZZ_TARGETS, FUZZ_SECONDS)
 		$(INSTALL_TOOL) cargo-fuzz --root $(CACHE)/tools; }
 	filter/core/fuzz/run.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
+# Nothing is linked, so naming a libFuzzer spares compiling the real one.
 lint-fuzz:
 	cargo fmt --manifest-path filter/core/fuzz/Cargo.toml --check
+	CUSTOM_LIBFUZZER_PATH=none/libnone.a cargo clippy --locked --manifest-path filter/core/fuzz/Cargo.toml \
+		--target-dir $(TARGET_DIR) --all-targets -- -D warnings
