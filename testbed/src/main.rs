@@ -8,6 +8,7 @@ use tokenclock::{bench, check, demo, generate, mock, probe, report, status, up};
 /// Per-phase deadlines, budgeted failover and load-aware routing for LLM streams in Envoy.
 #[derive(Debug, Parser)]
 #[command(name = "tokenclock", version)]
+#[allow(clippy::large_enum_variant, reason = "there is one value, made once")]
 enum Command {
     /// Show, on real Envoy, what clients get with and without the filter when a backend fails
     Demo(demo::Args),

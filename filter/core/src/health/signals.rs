@@ -179,7 +179,7 @@ impl Timing {
 
     pub fn hear_gaps(&mut self, on: Hearing<'_>, sample: Sample) -> Option<Signal> {
         let reading = |measure: super::window::Measure, limit: f64| {
-            let lasting = measure.better_half > limit;
+            let lasting = measure.better_half > limit || sample.halting;
             Reading { value: measure.whole, limit, lasting, span: sample.span }
         };
         let gap_limit = self.gap_limit(on.limits).unwrap_or(f64::INFINITY);

@@ -12,6 +12,8 @@ const FEWEST: usize = 4;
 /// A deviation this small is the proxy's own scheduling, however short the gaps are.
 const NOISE_MS: f64 = 5.0;
 
+const LONG_PAUSE_MICROS: u32 = 500_000;
+
 /// A measure over a window, and over the better of its halves. One hiccup spoils only one half.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Measure {
@@ -24,6 +26,8 @@ pub struct Sample {
     pub cv: Measure,
     pub gap_ms: Measure,
     pub span: Duration,
+    /// It has several long pauses, which are no hiccup wherever they fall.
+    pub halting: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,7 +73,8 @@ impl Window {
         };
         let micros = gaps.iter().map(|gap| u64::from(gap.0)).sum();
         let (cv, gap_ms) = (measure(cv_above_noise)?, measure(GapStats::mean_ms)?);
-        Some(Sample { cv, gap_ms, span: Duration::from_micros(micros) })
+        let halting = gaps.iter().filter(|gap| gap.0 >= LONG_PAUSE_MICROS).count() > 1;
+        Some(Sample { cv, gap_ms, span: Duration::from_micros(micros), halting })
     }
 }
 

@@ -21,10 +21,14 @@ fn capture(name: String) -> Script {
     script.then(Step::End)
 }
 
+fn patient() -> Sim {
+    let deadlines = json!({ "first_token": "1m", "stall": "1m", "total": "5m" });
+    Sim::new(json!({ "routing": { "fallback": [] }, "deadlines": deadlines }))
+}
+
 /// The signal after the idle captures, which must show none at any point, and then those of `load`.
 fn signal_after(server: &str, load: &str) -> Option<String> {
-    let deadlines = json!({ "first_token": "1m", "stall": "1m", "total": "5m" });
-    let mut sim = Sim::new(json!({ "routing": { "fallback": [] }, "deadlines": deadlines }));
+    let mut sim = patient();
     let mut replay = |load: &str, index| {
         sim.play("a", [capture(format!("{server}-cv-{load}-{index}"))]);
         assert_eq!(sim.call(Ask::chat()).result().0, "ok");
@@ -38,6 +42,16 @@ fn signal_after(server: &str, load: &str) -> Option<String> {
 fn prefill_contention_is_load_on_both_servers() {
     for server in ["llama", "vllm"] {
         assert!(signal_after(server, "busy").is_some(), "{server}");
+    }
+}
+
+#[test]
+fn prefill_contention_shows_in_the_cv_with_no_baseline_one_by_one_or_at_once() {
+    for (server, every_ms) in [("llama", 0), ("llama", 15_000), ("vllm", 0), ("vllm", 15_000)] {
+        let mut sim = patient();
+        sim.play("a", (0..5).map(|index| capture(format!("{server}-cv-busy-{index}"))));
+        sim.traffic(&Ask::chat(), 5, every_ms);
+        assert_eq!(sim.health("a").signal.as_deref(), Some("cv"), "{server} {every_ms}");
     }
 }
 
