@@ -56,7 +56,7 @@
   peer: true
   proxy:
     kind: litellm
-    preferred: { stream_ttft_timeout: 0.7, stream_timeout: 2, max_retries: 0, cooldown_time: 5 }
+    preferred: { stream_ttft_timeout: 0.4, stream_timeout: 1, max_retries: 0, cooldown_time: 5 }
     fallback: { stream_timeout: 10, max_retries: 0, cooldown_time: 0 }
     router:
       fallbacks: [{ mock: [fallback] }]
