@@ -24,7 +24,7 @@ endif
 TEST_THREADS := -- --test-threads 16
 
 LINT_TARGETS := lint-rust lint-shell
-# What .ci/run does after `lint` and `test`.
+# The checks that need other tools. .ci/run calls them as `ci-extras`.
 CI_TARGETS :=
 include $(sort $(wildcard mk/*.mk))
 

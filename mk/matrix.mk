@@ -1,8 +1,6 @@
 # The end-to-end tests on each pinned Envoy.
 
 ENVOY_VERSIONS := $(shell cut -d- -f2 testbed/src/envoy/wheels.txt | uniq)
-# `make test` has the newest.
-CI_TARGETS += test-envoy-$(firstword $(ENVOY_VERSIONS))
 
 .PHONY: test-matrix
 
