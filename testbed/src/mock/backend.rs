@@ -165,10 +165,11 @@ impl State {
             arrived: Instant::now(),
             ended: None,
         };
-        let open = OpenRequest::begin(self.record.clone(), &mut request);
-        let script = {
+        let (open, script) = {
+            // Locked first, or a test that has seen the request counted could still change its script.
             let mut playlist = self.playlist();
-            playlist.next.pop_front().unwrap_or_else(|| (playlist.default)(&request))
+            let open = OpenRequest::begin(self.record.clone(), &mut request);
+            (open, playlist.next.pop_front().unwrap_or_else(|| (playlist.default)(&request)))
         };
         play(script, self.name.clone(), &request, open).await
     }
