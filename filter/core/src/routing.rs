@@ -60,6 +60,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Puts a backend before all others, wherever it stood.
+    pub fn put_first(&mut self, id: BackendId, choice: Choice) {
+        self.candidates.retain(|candidate| candidate.id != id);
+        self.candidates.insert(0, Candidate { id, tier: 0, choice });
+    }
+
     fn then(&mut self, id: BackendId, choice: Choice) {
         let tier = self.candidates.last().map_or(1, |last| last.tier + 1);
         self.candidates.push(Candidate { id, tier, choice });

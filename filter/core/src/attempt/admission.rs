@@ -112,23 +112,20 @@ impl Attempt {
         // A request that cannot wait for a model may as well ask.
         let probe = probe.or(plan.awaits.filter(|_| self.waiting.impatient));
         if let Some(id) = probe {
-            plan.candidates.retain(|candidate| candidate.id != id);
-            plan.candidates.insert(0, Candidate { id, tier: 0, choice: Choice::Probe });
+            plan.put_first(id, Choice::Probe);
         }
         self.waiting.candidates = plan.candidates;
-        let (wait, due, expiry) = if self.waiting.candidates.is_empty() {
+        let (due, expiry) = if self.waiting.candidates.is_empty() {
             self.waiting.switch(now, Some(Wait::Model));
             self.backend = plan.awaits;
             self.call.awaits_model_since.get_or_insert(now);
-            (Wait::Model, self.model_due(guard, now), Outcome::ModelLoadTimeout)
+            (self.model_due(guard, now), Outcome::ModelLoadTimeout)
         } else {
             self.waiting.switch(now, Some(Wait::Slot));
             let left = self.rule.deadlines.queue.saturating_sub(self.waiting.slot);
-            (Wait::Slot, now + left, Outcome::QueueTimeout)
-        };
-        if wait == Wait::Slot {
             self.backend = self.waiting.candidates.first().map(|candidate| candidate.id);
-        }
+            (now + left, Outcome::QueueTimeout)
+        };
         if now >= due {
             return self.refuse(guard, now, expiry);
         }

@@ -26,6 +26,11 @@ impl Attempt {
         views
     }
 
+    /// The backend that the request reaches if the filter leaves its route alone.
+    fn envoy_route(&self, guard: &mut Guard) -> BackendId {
+        self.cluster.unwrap_or_else(|| guard.backends.for_cluster("none"))
+    }
+
     pub(super) fn plan(&mut self, guard: &mut Guard, now: Instant) -> Plan {
         let mut views = self.views(guard, now);
         if self.destinations.prefer.is_empty() {
@@ -33,7 +38,7 @@ impl Attempt {
             let loading = views.first().is_some_and(|view| view.trouble == Some(Signal::Loading));
             let only = |id| Candidate { id, tier: 1, choice: Choice::EnvoyRoute };
             if !loading {
-                let id = self.cluster.unwrap_or_else(|| guard.backends.for_cluster("none"));
+                let id = self.envoy_route(guard);
                 return Plan { candidates: vec![only(id)], ..Plan::default() };
             }
             return routing::plan(&views);
@@ -57,8 +62,8 @@ impl Attempt {
         if let Some(View { id, .. }) = next.copied() {
             // It may spill to a backend that the call has not tried, but never back to one that it has.
             let untried = |id| key(id).is_some_and(|key| !self.call.tried.contains(&key));
-            plan.candidates.retain(|candidate| candidate.id != id && untried(candidate.id));
-            plan.candidates.insert(0, Candidate { id, tier: 0, choice: Choice::Retry });
+            plan.candidates.retain(|candidate| untried(candidate.id));
+            plan.put_first(id, Choice::Retry);
         } else if let (None, [first, _, ..]) = (self.call.verdict, &mut *plan.candidates) {
             first.tier = u16::MAX;
         }
@@ -83,7 +88,7 @@ impl Attempt {
     /// Lets the request go where Envoy's route sends it, and notes what enforcing would have done.
     pub(super) fn observe(&mut self, guard: &mut Guard, now: Instant) -> Action {
         self.waiting.candidates = self.plan(guard, now).candidates;
-        let id = self.cluster.unwrap_or_else(|| guard.backends.for_cluster("none"));
+        let id = self.envoy_route(guard);
         let key = guard.backends.get(id).map_or(0, |backend| backend.key);
         let (slot, would_get) = guard.ledger.impose(now, &self.wanted(guard), key);
         self.timeline.would_queue = Some(would_get.is_none());
