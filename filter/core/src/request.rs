@@ -146,10 +146,8 @@ impl Stamp {
 
 /// The tenant's name for a timeline. Where the header may be a credential, a digest stands for it.
 pub fn tenant_label(config: &Config, headers: &Headers) -> Option<String> {
-    let name = config.tenant_header.as_ref()?;
-    let value = headers.get(name)?;
-    let secret = ["auth", "key", "token", "cookie", "secret", "jwt", "session", "password"];
-    Some(match secret.iter().any(|word| name.contains(word)) {
+    let value = headers.get(config.tenant_header.as_ref()?)?;
+    Some(match config.tenant_is_secret {
         true => format!("digest-{:08x}", key_of(value) >> 32),
         false => label(value),
     })

@@ -45,7 +45,12 @@ impl RootContext for Root {
     }
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
-        Some(Box::new(Http { id, plugin: self.plugin.clone(), role: Role::Passing }))
+        Some(Box::new(Http {
+            id,
+            plugin: self.plugin.clone(),
+            role: Role::Passing,
+            request_has_gone: false,
+        }))
     }
 
     fn get_type(&self) -> Option<ContextType> {
@@ -72,6 +77,7 @@ struct Http {
     id: u32,
     plugin: SharedPlugin,
     role: Role,
+    request_has_gone: bool,
 }
 
 impl Http {
@@ -93,7 +99,17 @@ impl HttpContext for Http {
     }
 
     fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
-        self.guarded(|stream, around| stream.request_body(around, Some(size), end))
+        if self.request_has_gone {
+            return Action::Continue;
+        }
+        let mut gone = false;
+        let action = self.guarded(|stream, around| {
+            let action = stream.request_body(around, Some(size), end);
+            gone = stream.request_has_gone();
+            action
+        });
+        self.request_has_gone = gone;
+        action
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {

@@ -4,7 +4,6 @@ use proxy_wasm::types::{Action as Flow, MapType};
 use tokenclock_core::attempt::{Action, Change};
 use tokenclock_core::headers::Headers;
 use tokenclock_core::names::{Limit, header};
-
 use tokenclock_core::wire::apply_edits;
 
 use crate::holding::{Holding, Watch};
@@ -22,15 +21,26 @@ const ALWAYS_HELD: u64 = 28 << 10;
 #[derive(Default)]
 pub struct Intake {
     watch: Option<Watch>,
-
     needs_body: bool,
-    has_length: bool,
+    /// What remains of the declared length.
+    to_come: Option<i64>,
     too_large: bool,
+    /// All of the body has come.
     ended: bool,
+    /// The body waits for a 100 Continue from the backend.
+    expects: bool,
+    dispatched: bool,
     /// The headers have gone, but the body is kept to be edited.
     keeps_body: bool,
     /// Envoy matched a route by a backend header that the client sent, and will match again.
     pub misrouted: bool,
+}
+
+impl Intake {
+    /// Whether more of the body is coming, which no backend will read.
+    pub fn is_uploading(&self) -> bool {
+        !self.ended && !self.expects && !self.dispatched
+    }
 }
 
 impl Stream {
@@ -43,7 +53,8 @@ impl Stream {
         let length = headers.number::<u64>("content-length");
         let most = around.guard.config.buffer_limit - HEADROOM;
         self.intake = Intake {
-            has_length: length.is_some(),
+            to_come: length.and_then(|length| length.try_into().ok()),
+            expects: headers.get("expect").is_some(),
             too_large: length.is_some_and(|length| length > most as u64),
             misrouted: headers.get(header::BACKEND).is_some(),
             ended: end,
@@ -56,7 +67,7 @@ impl Stream {
             self.attempt.request_body(&mut around.guard, around.now, &[], true);
         } else if self.attempt.may_enforce() && !around.holding.is_off(around.now) {
             let unknown = around.holding != Holding::On;
-            if unknown || (self.intake.needs_body && headers.get("expect").is_some()) {
+            if unknown || (self.intake.needs_body && self.intake.expects) {
                 self.intake.watch = Some(Watch::begin(around.now, headers));
                 around.watched.push(self.id);
             }
@@ -94,20 +105,22 @@ impl Stream {
         size: Option<usize>,
         end: bool,
     ) -> Flow {
-        if matches!(self.relay, Relay::Replied(_)) {
-            return Flow::Pause;
+        if matches!(self.relay, Relay::Replied(_) | Relay::Refusing(_)) {
+            return self.drop_upload(around.now, size, end);
         }
-
         if self.request.holds_headers() {
             (around.holding, self.intake.watch) = (Holding::On, None);
         }
         let chunk = size.map(|size| self.request.take_in(size)).unwrap_or_default();
-        self.attempt.request_body(&mut around.guard, around.now, &chunk, end);
-        self.intake.ended = end;
+        // Over HTTP/1.1 the end comes in a callback of its own. Waiting for it would make Envoy buffer.
+        self.intake.to_come = self.intake.to_come.map(|bytes| bytes - chunk.len() as i64);
+        let whole = end || self.intake.to_come == Some(0);
+        self.attempt.request_body(&mut around.guard, around.now, &chunk, whole);
+        self.intake.ended = whole;
 
         // A body of unknown length is let go early, since its next chunk may be of any size.
         let limit = around.guard.config.buffer_limit;
-        let most = if self.intake.has_length || end { limit - HEADROOM } else { limit / 4 };
+        let most = if self.intake.to_come.is_some() || end { limit - HEADROOM } else { limit / 4 };
         let holding = self.request.holds_headers() || self.intake.keeps_body;
         self.intake.too_large |= self.request.held() > most;
         if self.intake.too_large
@@ -115,17 +128,22 @@ impl Stream {
         {
             self.attempt.limit(Limit::RequestTooLarge);
             self.intake.keeps_body = false;
-        } else if !end && (self.intake.keeps_body || holding && self.intake.needs_body) {
+        } else if !whole && (self.intake.keeps_body || holding && self.intake.needs_body) {
             return self.request.hold();
         }
         if self.request.holds_headers() {
             if !self.admit(around, !self.intake.too_large) {
                 return if size.is_some() { self.request.hold() } else { Flow::Pause };
             }
-        } else if self.intake.keeps_body {
+        } else if core::mem::take(&mut self.intake.keeps_body) {
             self.edit_body(around);
         }
         self.request.pass(end)
+    }
+
+    /// Whether all of the request has been read and sent on.
+    pub fn request_has_gone(&self) -> bool {
+        self.intake.ended && self.intake.dispatched && self.request.is_open()
     }
 
     /// Says whether the request may go on.
@@ -136,7 +154,7 @@ impl Stream {
                 true
             }
             Some(Action::Reply(reply)) => {
-                self.reply(&reply);
+                self.refuse(around, reply);
                 false
             }
             _ => false,
@@ -144,6 +162,7 @@ impl Stream {
     }
 
     pub fn prepare_request(&mut self, around: &mut Surroundings, mut changes: Vec<Change>) {
+        self.intake.dispatched = true;
         if self.attempt.may_edit(&around.guard) {
             if self.intake.too_large {
                 self.attempt.limit(Limit::RequestTooLarge);
@@ -151,7 +170,7 @@ impl Stream {
                 // The length will not be known before the headers have gone.
                 self.intake.keeps_body = true;
                 changes.push(Change::Remove("content-length"));
-            } else if self.edit_body(around) && self.intake.has_length {
+            } else if self.edit_body(around) && self.intake.to_come.is_some() {
                 changes.push(Change::Set("content-length", self.request.held().to_string()));
             }
         }

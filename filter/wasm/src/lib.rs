@@ -10,6 +10,7 @@ mod holding;
 mod host;
 mod intake;
 mod plugin;
+mod refusal;
 mod relay;
 mod stream;
 mod valve;

@@ -76,7 +76,7 @@ impl Plugin {
             host::send(&reply);
             return (Role::Answered, Action::Pause);
         }
-        let Some(attempt) = Attempt::open(guard, id, now, host::unix_ms(), &headers) else {
+        let Some(attempt) = Attempt::open(guard, id, now, host::unix_ms, &headers) else {
             return (Role::Passing, Action::Continue);
         };
         self.streams.insert(id, Box::new(Stream::new(id, attempt)));
@@ -145,10 +145,12 @@ impl Plugin {
         let Self { around, streams, .. } = self;
         let mut actions = 0;
         while actions < MOST_ACTIONS
-            && let Some((_, id)) = around.resets.pop_front_if(|(due, _)| *due <= now)
+            && let Some((_, id)) = around.ending.pop_front_if(|(due, _)| *due <= now)
         {
-            actions += enter(streams, id)
-                .map_or(0, |_| usize::from(hostcalls::reset_http_response().is_ok()));
+            if let Some(stream) = enter(streams, id) {
+                stream.after_grace(around);
+                actions += 1;
+            }
         }
         let mut watched = core::mem::take(&mut around.watched);
         watched.retain(|&id| {
@@ -176,8 +178,8 @@ impl Plugin {
     fn next_wake(&self) -> Option<Instant> {
         let around = &self.around;
         let watch = (!around.watched.is_empty()).then(|| around.now + SOON);
-        let reset = around.resets.front().map(|(due, _)| *due);
-        [around.guard.next_wake(), watch, reset].into_iter().flatten().min()
+        let grace = around.ending.front().map(|(due, _)| *due);
+        [around.guard.next_wake(), watch, grace].into_iter().flatten().min()
     }
 
     fn tick_in_time(&mut self) {

@@ -4,8 +4,6 @@
 //! has buffered and pauses again, on an empty buffer that a tick can write to. An unfinished event
 //! stays in that buffer, so that an error never lands inside one.
 
-use core::time::Duration;
-
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{Action as Flow, MapType};
 use tokenclock_core::attempt::{Action, Change, Hold, Origin, Reply, strip_mark};
@@ -14,10 +12,8 @@ use tokenclock_core::names::Limit;
 use crate::errands::Errand;
 use crate::holding::Holding;
 use crate::host::{self, HeaderBlock};
+use crate::refusal::Refusal;
 use crate::stream::{Stream, Surroundings, cause_in_envoy};
-
-/// A stream cannot be ended cleanly from a tick. Clients lose the event if the reset follows sooner.
-const GRACE: Duration = Duration::from_millis(100);
 
 /// While a body is paused, one read above the buffer limit cuts it. Below this limit that happens
 /// to ordinary streams, so bodies are never paused.
@@ -36,6 +32,8 @@ pub enum Relay {
     Holding,
     /// With the unfinished event, for the moment that it is out of Envoy's buffer.
     Flowing(Vec<u8>),
+    /// The filter will answer when the upload has ended.
+    Refusing(Box<Refusal>),
     /// The filter has answered. With the body, if it takes the place of one of Envoy's.
     Replied(Option<Vec<u8>>),
     /// The stream waits for its reset.
@@ -58,6 +56,10 @@ fn change(changes: &[Change]) {
 
 impl Stream {
     pub fn response_headers(&mut self, around: &mut Surroundings, end: bool) -> Flow {
+        if matches!(self.relay, Relay::Refusing(_)) {
+            // Envoy has answered first.
+            self.relay = Relay::Replied(None);
+        }
         if matches!(self.relay, Relay::Replied(_)) {
             return Flow::Continue;
         }
@@ -146,7 +148,8 @@ impl Stream {
                 return Flow::Continue;
             }
             &mut Relay::Cut { told } => return self.discard(told, end),
-            Relay::Holding | Relay::Flowing(_) => self.run_errand(Errand::Restore),
+            Relay::Flowing(carried) if !carried.is_empty() => self.run_errand(Errand::Restore),
+            Relay::Holding | Relay::Flowing(_) | Relay::Refusing(_) => {}
         }
         for action in self.attempt.response_body(&mut around.guard, around.now, &chunk, end) {
             match action {
@@ -229,7 +232,7 @@ impl Stream {
             self.response.open();
         }
         self.relay = Relay::Cut { told };
-        around.resets.push_back((around.now + GRACE, self.id));
+        around.look_again(self.id);
     }
 
     /// Puts the event in place of the unfinished one, and says whether it could.
@@ -254,9 +257,7 @@ impl Stream {
 
     /// Nothing may follow an error event, and nothing may make a cut stream look whole.
     fn discard(&mut self, told: bool, end: bool) -> Flow {
-        if self.response.held() > 0 {
-            self.response.replace(self.response.held(), &[]);
-        }
+        self.response.discard(self.response.held());
         match (end, told) {
             (false, _) => self.response.hold(),
             (true, true) => self.response.pass(true),

@@ -1,5 +1,6 @@
 //! One guarded stream. `intake` has its request side and `relay` its response side.
 
+use core::time::Duration;
 use std::collections::VecDeque;
 
 use proxy_wasm::hostcalls;
@@ -16,6 +17,9 @@ use crate::intake::Intake;
 use crate::relay::Relay;
 use crate::valve::Valve;
 
+/// Clients lose an error event if the reset follows sooner.
+const GRACE: Duration = Duration::from_millis(100);
+
 /// What a stream has around it while it handles an event.
 pub struct Surroundings {
     pub guard: Guard,
@@ -23,8 +27,8 @@ pub struct Surroundings {
     pub holding: Holding,
     /// Streams whose body has not shown yet.
     pub watched: Vec<u32>,
-    /// Streams that were cut, and when to reset them.
-    pub resets: VecDeque<(Instant, u32)>,
+    /// Streams that were cut or refused, and when their grace ends.
+    pub ending: VecDeque<(Instant, u32)>,
     /// What the current stream wants done after this callback.
     pub errands: &'static [Errand],
 }
@@ -32,7 +36,12 @@ pub struct Surroundings {
 impl Surroundings {
     pub fn new(guard: Guard, now: Instant) -> Self {
         let holding = Holding::default();
-        Self { guard, now, holding, watched: Vec::new(), resets: VecDeque::new(), errands: &[] }
+        Self { guard, now, holding, watched: Vec::new(), ending: VecDeque::new(), errands: &[] }
+    }
+
+    /// Has [`Stream::after_grace`] called.
+    pub fn look_again(&mut self, stream: u32) {
+        self.ending.push_back((self.now + GRACE, stream));
     }
 }
 
@@ -78,8 +87,16 @@ impl Stream {
                 self.request.open();
             }
             Action::Commit(changes) => self.commit_from_outside(around, &changes),
-            Action::Reply(reply) => self.reply(&reply),
+            Action::Reply(reply) => self.refuse(around, reply),
             Action::Cut(event) => self.cut_from_outside(around, event),
+        }
+    }
+
+    /// Called from a tick, which cannot end a stream cleanly.
+    pub fn after_grace(&mut self, around: &mut Surroundings) {
+        match self.relay {
+            Relay::Cut { .. } => _ = hostcalls::reset_http_response(),
+            _ => self.check_refusal(around),
         }
     }
 

@@ -40,6 +40,11 @@ impl Valve {
         self.buffering
     }
 
+    /// Whether Envoy has nothing buffered or paused.
+    pub fn is_open(&self) -> bool {
+        !self.buffering && !self.stopped
+    }
+
     pub fn read(&self, start: usize, len: usize) -> Vec<u8> {
         let bytes = (len > 0).then(|| hostcalls::get_buffer(self.body, start, len).ok()?);
         bytes.flatten().unwrap_or_default()
@@ -58,6 +63,14 @@ impl Valve {
             self.held = self.held.saturating_sub(len) + with.len();
         }
         done
+    }
+
+    /// Drops the `size` bytes that Envoy shows, unread.
+    pub fn discard(&mut self, size: usize) {
+        self.held = size;
+        if size > 0 {
+            self.replace(size, &[]);
+        }
     }
 
     /// Growing the response buffer past its limit crashes Envoy, and `limit` is only what the

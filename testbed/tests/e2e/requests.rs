@@ -1,6 +1,8 @@
 //! Which rule a request gets, what is changed in it, and what is left alone.
 
 use reqwest::Method;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use crate::support::*;
 
@@ -128,4 +130,44 @@ async fn other_traffic_passes_untimed_unqueued_and_unchanged() {
     rig.a.play(healthy());
     assert_served_by(&rig.chat().await, "a");
     assert_eq!(rig.timelines(1).await.len(), 1);
+}
+
+/// Sends a request that is refused for its headers, with `sent` bytes of the `declared` body, and
+/// only then reads. Gives the status line.
+async fn refused_upload(rig: &Rig, declared: usize, sent: usize) -> String {
+    let head = format!(
+        "POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n{}: nonsense\r\ncontent-length: {declared}\r\n\r\n",
+        header::BUDGET,
+    );
+    let address = rig.envoy.url().trim_start_matches("http://");
+    let mut connection = BufReader::new(TcpStream::connect(address).await.unwrap());
+    connection.write_all(&[head.into_bytes(), vec![b' '; sent]].concat()).await.unwrap();
+    let mut status = String::new();
+    connection.read_line(&mut status).await.unwrap();
+    status
+}
+
+#[tokio::test]
+async fn a_client_that_reads_only_after_its_upload_gets_its_refusal() {
+    for setup in [Setup::Held, Setup::TwoHops] {
+        // Without and with a reason to hold the body.
+        for config in [json!({}), json!({"max_output_tokens": 100})] {
+            let rig = Scenario::new(healthy()).setup(setup).config(config).alone().start().await;
+            for _ in 0..3 {
+                let status = refused_upload(&rig, 20 << 20, 20 << 20).await;
+                assert_eq!(status, "HTTP/1.1 400 Bad Request\r\n", "{setup:?}");
+            }
+            assert!(rig.a.requests().is_empty());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_does_not_wait_for_an_upload_that_has_stopped() {
+    for setup in Setup::GUARDED {
+        let rig = Scenario::new(healthy()).setup(setup).start().await;
+        let began = Instant::now();
+        assert_eq!(refused_upload(&rig, 20 << 20, 100).await, "HTTP/1.1 400 Bad Request\r\n");
+        assert_took(began.elapsed(), if setup.holds_headers() { ms(400) } else { ms(0) });
+    }
 }

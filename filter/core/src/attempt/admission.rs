@@ -32,7 +32,7 @@ pub struct Waiting {
     /// When to look again.
     pub next_look: Instant,
     /// What the ledger has on record for this attempt.
-    pub claim: Option<Claim>,
+    pub claim: Option<Box<Claim>>,
     /// It has made a claim before, and so has been counted and let into the queue.
     counted: bool,
     pub candidates: Vec<Candidate>,
@@ -164,16 +164,16 @@ impl Attempt {
 
     fn claim(&mut self, guard: &mut Guard, now: Instant) -> Admitted {
         let claim = self.wanted(guard);
-        if self.waiting.claim.as_ref() == Some(&claim) {
+        if self.waiting.claim.as_deref() == Some(&claim) {
             return Admitted::Queued;
         }
         let counted = core::mem::replace(&mut self.waiting.counted, true);
         let all = if counted { u32::MAX } else { self.rule.admission.max_queued };
         let class =
             if claim.class == Class::Batch { self.rule.admission.batch_part(all) } else { all };
-        let new_call = !counted && self.timeline.attempt == 1;
+        let new_call = !counted && self.notes.attempt == 1;
         let admitted = guard.ledger.claim(now, &claim, Room { all, class }, new_call);
-        self.waiting.claim = (admitted == Admitted::Queued).then_some(claim);
+        self.waiting.claim = (admitted == Admitted::Queued).then(|| Box::new(claim));
         if admitted == Admitted::Queued {
             guard.queue_poll.get_or_insert(now + QUEUE_POLL);
         }

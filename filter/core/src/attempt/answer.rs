@@ -21,6 +21,8 @@ pub struct Answer {
     /// How much more may come before the response must be let go.
     pub may_hold: usize,
     pub sized: bool,
+    /// It has a header that the filter sets too.
+    pub labelled: bool,
 
     pub headers_at: Instant,
     pub first_byte: Option<Instant>,
@@ -48,6 +50,7 @@ impl Answer {
             declines_retry: false,
             may_hold: 0,
             sized: false,
+            labelled: false,
             headers_at: now,
             first_byte: None,
             first_token: None,

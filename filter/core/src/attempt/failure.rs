@@ -43,8 +43,8 @@ impl Attempt {
     ) -> Option<Action> {
         let spent = self.call.failed >= self.rule.retry.max_attempts;
         let verdict = self.call.verdict.or(spent.then_some(Verdict::MaxAttempts));
-        self.timeline.retry = Some(verdict.filter(|verdict| !verdict.retries())?.to_string());
-        self.timeline.cause = Some(Cause::Connection.to_string());
+        self.notes.retry = Some(verdict.filter(|verdict| !verdict.retries())?);
+        self.notes.cause = Some(Cause::Connection);
         self.refuse(guard, now, Outcome::UpstreamError)
     }
 
@@ -80,7 +80,7 @@ impl Attempt {
                 }
                 let committed = self.phase == Phase::Committed;
                 let verdict = if committed { Verdict::Committed } else { Verdict::DoesNotFit };
-                (self.outcome, self.timeline.retry) = (Some(outcome), Some(verdict.to_string()));
+                (self.outcome, self.notes.retry) = (Some(outcome), Some(verdict));
             }
             Outcome::FirstTokenTimeout => self.fail(guard, now, outcome, Fault::MissedFirstToken),
             _ => self.fail(guard, now, outcome, Fault::Upstream(Cause::Connection)),
@@ -108,7 +108,7 @@ impl Attempt {
             self.end(now, Outcome::UpstreamError);
             return Some(Action::Commit(Vec::new()));
         }
-        self.timeline.status = Some(status);
+        self.notes.status = Some(status);
         Some(Action::Reply(self.reply(guard, now, self.outcome.unwrap_or(Outcome::UpstreamError))))
     }
 
@@ -120,11 +120,7 @@ impl Attempt {
     }
 
     pub(super) fn retries(&self) -> bool {
-        self.enforces() && self.verdict().is_some_and(Verdict::retries)
-    }
-
-    pub(super) fn verdict(&self) -> Option<Verdict> {
-        Verdict::parse(self.timeline.retry.as_deref()?)
+        self.enforces() && self.notes.retry.is_some_and(Verdict::retries)
     }
 
     /// Starts or stops the backend's loading clock.
@@ -156,7 +152,7 @@ impl Attempt {
         }
         guard.backends.flush();
         if let (Outcome::UpstreamError, Fault::Upstream(cause)) = (outcome, fault) {
-            self.timeline.cause = Some(cause.to_string());
+            self.notes.cause = Some(cause);
         }
         let load_expired = loading && now >= self.model_due(guard, now);
         // Observing commits at once, where enforcing would have held until the first token.
@@ -167,9 +163,9 @@ impl Attempt {
         };
         let gives_up = load_expired && !committed && !decision.verdict.retries();
         self.outcome = Some(if gives_up { Outcome::ModelLoadTimeout } else { outcome });
-        self.timeline.retry = Some(decision.verdict.to_string());
+        self.notes.retry = Some(decision.verdict);
         let next = decision.next.and_then(|id| guard.backends.get(id));
-        self.timeline.retry_to = next.map(|backend| backend.settings.name.clone());
+        self.notes.retry_to = decision.next;
 
         let call = &mut self.call;
         (call.verdict, call.next) = (Some(decision.verdict), next.map(|backend| backend.key));

@@ -3,13 +3,14 @@
 //!
 //! `admission` and `placement` take it from arrival to dispatch, `response` from there to the end.
 //! `clocks` says what falls due, `failure` what follows from it, `replies` what the client is told,
-//! and `record` what the operator is.
+//! and `notes` and `record` what the operator is.
 
 mod action;
 mod admission;
 mod answer;
 mod clocks;
 mod failure;
+mod notes;
 mod placement;
 mod record;
 mod replies;
@@ -21,16 +22,16 @@ pub use replies::{status_reply, strip_mark};
 use core::time::Duration;
 use std::sync::Arc;
 
+use self::notes::Notes;
 use crate::config::{BackendId, Rule};
 use crate::guard::{Guard, Wake};
 use crate::headers::Headers;
 use crate::health::{Report, Witness};
-use crate::names::{Limit, Mode, Outcome, header};
-use crate::request::{Destinations, Request, Stamp, tenant_label, trace_id};
+use crate::names::{Limit, Mode, Outcome};
+use crate::request::{Destinations, Request, Stamp};
 use crate::shared::calls::{self, Call};
 use crate::shared::ledger::Slot;
-use crate::time::{Instant, to_ms};
-use crate::timeline::Timeline;
+use crate::time::Instant;
 use crate::wire::{Edit, RequestFacts, RequestScanner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +85,7 @@ pub struct Attempt {
     /// The first outcome. In observe mode the stream goes on, and may come to a second.
     outcome: Option<Outcome>,
     ended: Option<(Instant, Outcome)>,
-    timeline: Timeline,
+    notes: Notes,
 }
 
 impl Attempt {
@@ -93,23 +94,15 @@ impl Attempt {
         guard: &mut Guard,
         id: u32,
         now: Instant,
-        unix_ms: u64,
+        unix_ms: impl FnOnce() -> u64,
         headers: &Headers,
     ) -> Option<Self> {
         let request = Request::read(&guard.config, headers)?;
         let rule = request.rule(request.endpoint.model.as_deref())?.clone();
-        let config = &guard.config;
-        let stamp = config.has_front_hop().then(|| Stamp::read(headers)).flatten();
-        let number = stamp.map_or(1, |stamp| stamp.attempt);
-        let timeline = Timeline {
-            request_id: headers.label(&["x-request-id"]),
-            call_id: stamp.and_then(|_| headers.label(&[header::CALL])),
-            trace_id: trace_id(headers),
-            attempt: number,
-            start_unix_ms: Some(unix_ms),
-            tenant: tenant_label(config, headers),
-            ..Timeline::new()
-        };
+        let unix_ms = unix_ms();
+        let stamp = guard.config.has_front_hop().then(|| Stamp::read(headers)).flatten();
+        let notes = Notes::of_request(guard, headers, stamp, unix_ms);
+        let number = notes.attempt;
         // Only an enforced attempt is ever retried, so a retry is enforced too.
         let enforced = if number > 1 { 0.0 } else { guard.random.f64() };
         let mut attempt = Self {
@@ -139,7 +132,7 @@ impl Attempt {
             answer: None,
             outcome: None,
             ended: None,
-            timeline,
+            notes,
         };
         if let Some(stamp) = stamp.filter(|_| number > 1) {
             attempt.resume_call(guard, stamp, unix_ms);
@@ -156,7 +149,6 @@ impl Attempt {
             let arrived = self.arrived.minus(Duration::from_millis(spent_ms));
             Call { arrived, failed: stamp.attempt - 1, failed_over: true, ..Call::default() }
         });
-        self.timeline.earlier_attempts_ms = Some(to_ms(self.arrived - self.call.arrived));
     }
 
     /// Whether some rule that may yet match would act on the request. If not, nothing is held.
@@ -250,18 +242,16 @@ impl Attempt {
         let Some(facts) = self.facts.as_ref().filter(|_| self.enforces()) else {
             return Vec::new();
         };
-        let model = self.backend_model(guard);
-        let edits = facts.edits(model, self.rule.max_output_tokens.map(u64::from));
-        if !edits.is_empty() {
-            self.timeline.backend_model = model.map(String::from);
-        }
+        let cap = self.rule.max_output_tokens.map(u64::from);
+        let edits = facts.edits(self.backend_model(guard), cap);
+        self.notes.replaced_model |= !edits.is_empty();
         edits
     }
 
     /// Notes something that the filter could not do.
     pub fn limit(&mut self, limit: Limit) {
-        if !self.timeline.limited.iter().any(|known| known == limit.as_str()) {
-            self.timeline.limited.push(limit.as_str().into());
+        if !self.notes.limited.contains(&limit) {
+            self.notes.limited.push(limit);
         }
     }
 

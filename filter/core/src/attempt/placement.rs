@@ -75,14 +75,14 @@ impl Attempt {
     fn explain(&mut self, id: BackendId) {
         let candidate = self.waiting.candidates.iter().find(|candidate| candidate.id == id);
         let choice = candidate.map_or(Choice::Preferred, |candidate| candidate.choice);
-        self.timeline.choice = Some(choice.to_string());
+        self.notes.choice = Some(choice);
         let Some((first, trouble)) = self.waiting.first.filter(|_| choice != Choice::Retry) else {
             return;
         };
         let spilled = !self.destinations.prefer.contains(&id) || choice == Choice::LeastBad;
         let signal = trouble.or((spilled && choice != Choice::Probe).then_some(Signal::Full));
-        self.timeline.signal = signal.map(|signal| signal.to_string());
-        self.rerouted = id != first && signal.is_some() && self.timeline.attempt == 1;
+        self.notes.signal = signal;
+        self.rerouted = id != first && signal.is_some() && self.notes.attempt == 1;
     }
 
     /// Lets the request go where Envoy's route sends it, and notes what enforcing would have done.
@@ -91,15 +91,14 @@ impl Attempt {
         let id = self.envoy_route(guard);
         let key = guard.backends.get(id).map_or(0, |backend| backend.key);
         let (slot, would_get) = guard.ledger.impose(now, &self.wanted(guard), key);
-        self.timeline.would_queue = Some(would_get.is_none());
+        self.notes.would_queue = Some(would_get.is_none());
         let would = would_get.and_then(|key| guard.backends.with_key(key));
         let would = would.or(self.waiting.candidates.first().map(|candidate| candidate.id));
         if let Some(would) = would.filter(|_| !self.destinations.prefer.is_empty()) {
             self.explain(would);
-            self.timeline.would_route_to =
-                guard.backends.get(would).map(|it| it.settings.name.clone());
+            self.notes.would_route_to = Some(would);
         }
-        (self.timeline.choice, self.rerouted) = (Some(Choice::EnvoyRoute.to_string()), false);
+        (self.notes.choice, self.rerouted) = (Some(Choice::EnvoyRoute), false);
         self.outcome = self.request.complaint.as_ref().map(|_| Outcome::InvalidHeader);
         self.dispatch(guard, now, id, slot);
         Action::Dispatch(Vec::new())
@@ -120,7 +119,7 @@ impl Attempt {
         if let Some((path, model)) = self.request.path.as_ref().zip(self.backend_model(guard))
             && let Some(path) = self.request.endpoint.path_with_model(path, model)
         {
-            self.timeline.backend_model = Some(model.into());
+            self.notes.replaced_model = true;
             changes.push(Change::Set(":path", path));
         }
         if self.request.budget.is_some() {

@@ -28,7 +28,9 @@ impl Attempt {
         guard.backends.flush_if_urgent();
         self.note_unread_stream();
 
-        let mut timeline = core::mem::take(&mut self.timeline);
+        let replaced_model = self.backend_model(guard).filter(|_| self.notes.replaced_model);
+        let mut timeline = core::mem::take(&mut self.notes).into_timeline(guard);
+        timeline.backend_model = replaced_model.map(String::from);
         self.describe_request(guard, &mut timeline);
         self.describe_times(now, &mut timeline);
         self.describe_answer(&mut timeline);
@@ -101,6 +103,8 @@ impl Attempt {
         let some = |span: Duration| (!span.is_zero()).then(|| to_ms(span));
         let (backoff, model) = (self.waiting.backoff, self.waiting.model);
         let before_dispatch = self.dispatched.unwrap_or(end) - self.arrived;
+        timeline.earlier_attempts_ms =
+            (timeline.attempt > 1).then(|| to_ms(self.arrived - self.call.arrived));
         (timeline.backoff_ms, timeline.model_load_ms) = (some(backoff), some(model));
         timeline.queue_ms = Some(to_ms(before_dispatch.saturating_sub(backoff + model)));
         timeline.total_ms = Some(to_ms(end - self.arrived));

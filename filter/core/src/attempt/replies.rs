@@ -4,7 +4,7 @@ use super::{Action, Attempt, Change, Reply};
 use crate::config::{Config, show_duration};
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Limit, Outcome, Verdict, header};
+use crate::names::{Cause, Limit, Outcome, Verdict, header};
 use crate::time::{Instant, to_ms};
 use crate::wire::Failure;
 
@@ -30,7 +30,7 @@ impl Attempt {
     pub(super) fn reply(&mut self, guard: &Guard, now: Instant, outcome: Outcome) -> Reply {
         self.end(now, outcome);
         let (status, message) = self.explanation(guard, outcome);
-        self.timeline.status = Some(status);
+        self.notes.status = Some(status);
         let mut headers = self.labels(guard, now);
         headers.push((header::REASON, outcome.to_string()));
         headers.extend(self.advice());
@@ -66,12 +66,12 @@ impl Attempt {
             return Some((header::RETRY, outcome.to_string()));
         }
         let told_when = self.answer.as_ref().is_some_and(|answer| answer.retry_after.is_some());
-        let futile = match (outcome, self.verdict()) {
+        let futile = match (outcome, self.notes.retry) {
             (Outcome::TotalTimeout | Outcome::ModelLoadTimeout, _) => true,
             _ if told_when => false,
             (_, Some(Verdict::DoesNotFit | Verdict::BudgetExhausted | Verdict::NoBackend)) => true,
             // Where the filter cannot retry, the client's own retry is the only one there is.
-            (_, Some(Verdict::MaxAttempts)) => self.timeline.attempt > 1,
+            (_, Some(Verdict::MaxAttempts)) => self.notes.attempt > 1,
             _ => false,
         };
         futile.then(|| (header::SHOULD_RETRY, "false".into()))
@@ -83,20 +83,22 @@ impl Attempt {
         let stages = [
             (
                 "earlier_attempts",
-                (self.timeline.attempt > 1).then(|| self.arrived - self.call.arrived),
+                (self.notes.attempt > 1).then(|| self.arrived - self.call.arrived),
             ),
             ("queue", Some(self.dispatched.unwrap_or(now) - self.arrived)),
             ("first_token", first_token.zip(self.dispatched).map(|(token, sent)| token - sent)),
         ];
-        let mut timing = String::new();
+        // `format!` would double what this costs, on the way to every first token.
+        let (mut timing, mut digits) = (String::with_capacity(64), itoa::Buffer::new());
         for (name, span) in stages.into_iter().filter_map(|(name, span)| Some((name, span?))) {
-            let (comma, tenths) =
-                (if timing.is_empty() { "" } else { ", " }, (to_ms(span) * 10.0) as u64);
-            timing += &format!("{comma}{name};dur={}.{}", tenths / 10, tenths % 10);
+            let tenths = (to_ms(span) * 10.0) as u64;
+            timing.extend([if timing.is_empty() { "" } else { ", " }, name, ";dur="]);
+            timing.extend([digits.format(tenths / 10), "."]);
+            timing += digits.format(tenths % 10);
         }
+        let attempts = digits.format(u64::from(self.notes.attempt)).into();
         let backend = self.backend_name(guard).map(|name| (header::BACKEND, name.into()));
-        let rest =
-            [(header::ATTEMPTS, self.timeline.attempt.to_string()), ("server-timing", timing)];
+        let rest = [(header::ATTEMPTS, attempts), ("server-timing", timing)];
         backend.into_iter().chain(rest).collect()
     }
 
@@ -145,7 +147,7 @@ impl Attempt {
                 (502, format!("{backend} ended the stream before the answer was complete"))
             }
             Outcome::UpstreamError | Outcome::Ok | Outcome::ClientGone => {
-                let cause = self.timeline.cause.as_deref().unwrap_or("connection");
+                let cause = self.notes.cause.unwrap_or(Cause::Connection);
                 (503, format!("{backend} did not answer ({cause})"))
             }
         }

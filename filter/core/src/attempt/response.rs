@@ -3,19 +3,15 @@
 use super::answer::Answer;
 use super::{Action, Attempt, Change, Hold, Origin, Phase};
 use crate::guard::Guard;
-use crate::headers::{Headers, label};
+use crate::headers::Headers;
 use crate::health::{Report, Sample};
-use crate::names::{Cause, Limit, Outcome};
+use crate::names::{Cause, Limit, Outcome, header};
 use crate::retry::{Fault, throttle};
 use crate::time::{Instant, to_ms};
-use crate::wire::{ErrorKind, StreamKind, StreamReader, classify_error};
+use crate::wire::{ErrorKind, RequestFacts, StreamKind, StreamReader, classify_error};
 
 /// An error says what it is within this many bytes.
 const ERROR_START: usize = 4096;
-
-const MOST_RATE_LIMIT_HEADERS: usize = 16;
-const REQUEST_IDS: [&str; 5] =
-    ["request-id", "x-amzn-requestid", "apim-request-id", "x-goog-request-id", "x-request-id"];
 
 impl Attempt {
     pub fn response_headers(
@@ -27,7 +23,7 @@ impl Attempt {
         hold: Hold,
     ) -> Option<Action> {
         let status = headers.number(":status").unwrap_or(502);
-        self.timeline.status = Some(status);
+        self.notes.status = Some(status);
         let action = match (self.phase, origin) {
             (Phase::Sent, Origin::Backend) => self.begin_answer(guard, now, headers, status, hold),
             (Phase::Sent, Origin::Proxy(cause)) if cause != Cause::Proxy => {
@@ -57,11 +53,11 @@ impl Attempt {
         let reader = StreamReader::new(dialect, self.streams(), content_type, encoding);
         let mut answer = Box::new(Answer::new(now, status, reader));
         answer.sized = headers.get("content-length").is_some();
-        answer.declines_retry = headers.text(crate::names::header::SHOULD_RETRY) == Some("false");
-        self.note_headers(headers);
-        if self.timeline.rate_limit.is_some() {
-            let unix_ms =
-                self.timeline.start_unix_ms.unwrap_or(0) + to_ms(now - self.arrived) as u64;
+        answer.labelled = headers.get(header::BACKEND).or(headers.get(header::ATTEMPTS)).is_some();
+        answer.declines_retry = headers.text(header::SHOULD_RETRY) == Some("false");
+        self.notes.add_response(headers);
+        if !self.notes.rate_limit.is_empty() {
+            let unix_ms = self.notes.start_unix_ms + to_ms(now - self.arrived) as u64;
             let asks = matches!(status, 408 | 429 | 500..);
             let exhausted = throttle::exhausted_for(headers, unix_ms);
             answer.retry_after =
@@ -85,6 +81,7 @@ impl Attempt {
             _ => false,
         };
         self.answer = Some(answer);
+        self.facts.iter_mut().for_each(RequestFacts::forgo_edits);
         self.phase = Phase::Held;
         match (holds, erring) {
             (true, _) => None,
@@ -93,24 +90,6 @@ impl Attempt {
                 Some(self.judge_error(guard, now))
             }
             (false, _) => Some(self.commit(guard, now, Vec::new())),
-        }
-    }
-
-    fn note_headers(&mut self, headers: &Headers) {
-        let timeline = &mut self.timeline;
-        let id = headers.label(&REQUEST_IDS);
-        timeline.backend_request_id = id.filter(|id| Some(id) != timeline.request_id.as_ref());
-        timeline.backend_processing_ms =
-            ["openai-processing-ms", "x-amzn-bedrock-invocation-latency"]
-                .into_iter()
-                .find_map(|name| headers.decimal(name));
-
-        let limits = headers.0.iter().filter(|(name, _)| throttle::is_rate_limit_header(name));
-        for (name, value) in limits.take(MOST_RATE_LIMIT_HEADERS) {
-            timeline
-                .rate_limit
-                .get_or_insert_default()
-                .insert(label(name.as_bytes()), label(value));
         }
     }
 
@@ -264,8 +243,10 @@ impl Attempt {
         mut changes: Vec<Change>,
     ) -> Action {
         self.phase = Phase::Committed;
+        // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
+        let labelled = self.answer.as_ref().is_none_or(|answer| answer.labelled);
         for (name, value) in self.labels(guard, now) {
-            let adds = name == "server-timing";
+            let adds = !labelled || name == "server-timing";
             changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
         }
         // An error event would not fit a declared length.

@@ -31,6 +31,8 @@ pub struct Config {
     pub buffer_limit: usize,
     pub mark_status: Option<u16>,
     pub tenant_header: Option<String>,
+    /// By its name, that header may hold a credential.
+    pub tenant_is_secret: bool,
     pub region: Option<String>,
     pub status_path: Option<String>,
     pub log_timelines: LogTimelines,

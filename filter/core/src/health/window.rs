@@ -32,8 +32,8 @@ pub struct Sample {
 
 #[derive(Clone, Debug, Default)]
 pub struct Window {
-    /// Microseconds and tokens.
-    gaps: [(u32, u16); SIZE],
+    micros: [u32; SIZE],
+    tokens: [u16; SIZE],
     len: usize,
     sampled: bool,
 }
@@ -43,11 +43,12 @@ impl Window {
     pub fn add(&mut self, gap: Gap) -> Option<Sample> {
         let tokens = u16::try_from(gap.tokens).unwrap_or(u16::MAX);
         if gap.micros == 0 {
-            let (_, joined) = self.gaps.get_mut(self.len.checked_sub(1)?)?;
+            let joined = self.tokens.get_mut(self.len.checked_sub(1)?)?;
             *joined = joined.saturating_add(tokens);
             return None;
         }
-        *self.gaps.get_mut(self.len)? = (u32::try_from(gap.micros).unwrap_or(u32::MAX), tokens);
+        *self.micros.get_mut(self.len)? = u32::try_from(gap.micros).unwrap_or(u32::MAX);
+        *self.tokens.get_mut(self.len)? = tokens;
         self.len += 1;
         if self.len == SIZE { self.sample() } else { None }
     }
@@ -58,12 +59,13 @@ impl Window {
     }
 
     fn sample(&mut self) -> Option<Sample> {
-        let gaps = self.gaps.get(..core::mem::take(&mut self.len))?;
+        let len = core::mem::take(&mut self.len);
+        let gaps = self.micros.get(..len)?;
         self.sampled = true;
-        let (early, late) = gaps.split_at_checked(gaps.len() / 2)?;
-        let [whole, early, late] = [gaps, early, late].map(|gaps| {
+        let [whole, early, late] = [0..len, 0..len / 2, len / 2..len].map(|part| {
             let mut stats = GapStats::default();
-            for &(micros, tokens) in gaps {
+            for (&micros, &tokens) in gaps.iter().zip(&self.tokens).take(part.end).skip(part.start)
+            {
                 stats.add(Gap { micros: micros.into(), tokens: tokens.into() });
             }
             stats
@@ -71,9 +73,9 @@ impl Window {
         let measure = |of: fn(&GapStats) -> Option<f64>| {
             Some(Measure { whole: of(&whole)?, better_half: of(&early)?.min(of(&late)?) })
         };
-        let micros = gaps.iter().map(|gap| u64::from(gap.0)).sum();
+        let micros = gaps.iter().map(|gap| u64::from(*gap)).sum();
         let (cv, gap_ms) = (measure(cv_above_noise)?, measure(GapStats::mean_ms)?);
-        let halting = gaps.iter().filter(|gap| gap.0 >= LONG_PAUSE_MICROS).count() > 1;
+        let halting = gaps.iter().filter(|gap| **gap >= LONG_PAUSE_MICROS).count() > 1;
         Some(Sample { cv, gap_ms, span: Duration::from_micros(micros), halting })
     }
 }

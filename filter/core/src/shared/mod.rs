@@ -60,7 +60,7 @@ impl Space {
 
     pub fn value<T: Default>(&self, name: &str) -> Shared<T> {
         let (store, key) = (self.store.clone(), [&self.prefix, name].concat());
-        Shared { store, key, copy: T::default(), version: ABSENT }
+        Shared { store, key, copy: T::default(), written: Vec::new(), version: ABSENT }
     }
 }
 
@@ -69,6 +69,8 @@ pub struct Shared<T> {
     store: Rc<dyn Store>,
     key: String,
     copy: T,
+    /// The copy as it was last written, until the next read.
+    written: Vec<u8>,
     version: u32,
 }
 
@@ -80,14 +82,14 @@ impl<T: Default + Serialize + DeserializeOwned> Shared<T> {
 
     /// Brings the copy up to date, and says whether it was behind.
     pub fn refresh(&mut self) -> bool {
-        match self.store.get(&self.key) {
-            Some((bytes, version)) if version != self.version => {
-                self.copy = postcard::from_bytes(&bytes).unwrap_or_default();
-                self.version = version;
-                true
-            }
-            _ => false,
+        let newer = self.store.get(&self.key).filter(|(_, version)| *version != self.version);
+        let Some((bytes, version)) = newer else { return false };
+        self.version = version;
+        // A write does not tell its version, so this worker's own comes back as a new one.
+        if core::mem::take(&mut self.written) != bytes {
+            self.copy = postcard::from_bytes(&bytes).unwrap_or_default();
         }
+        true
     }
 
     /// Changes the value atomically. `change` runs again whenever another worker wrote first.
@@ -96,11 +98,11 @@ impl<T: Default + Serialize + DeserializeOwned> Shared<T> {
         loop {
             self.refresh();
             let result = change(&mut self.copy);
-            let bytes =
+            self.written =
                 postcard::to_extend(&self.copy, Vec::with_capacity(512)).unwrap_or_default();
             let version = core::mem::replace(&mut self.version, ABSENT);
             tries += 1;
-            if self.store.swap(&self.key, &bytes, version) || tries == MOST_TRIES {
+            if self.store.swap(&self.key, &self.written, version) || tries == MOST_TRIES {
                 return result;
             }
         }

@@ -1,5 +1,7 @@
 //! What one event says, in terms that all dialects share.
 
+use core::num::NonZeroU32;
+
 use super::errors::Symptoms;
 use super::repeat::{Blank, Blanks};
 use super::shape::{Json, Value};
@@ -33,13 +35,19 @@ macro_rules! count {
 }
 pub(super) use count;
 
-/// The latest report of each [`Count`].
+/// The latest report of each [`Count`], plus one. No real count comes near the most that fits.
 #[derive(Clone, Copy, Default)]
-pub struct Counts([Option<u64>; Count::TimedOutput as usize + 1]);
+pub struct Counts([Option<NonZeroU32>; Count::TimedOutput as usize + 1]);
 
 impl Counts {
     pub fn get(&self, count: Count) -> Option<u64> {
-        *self.0.get(count as usize)?
+        self.0.get(count as usize)?.map(|stored| u64::from(stored.get() - 1))
+    }
+
+    fn set(&mut self, count: Count, number: u64) {
+        if let Some(slot) = self.0.get_mut(count as usize) {
+            *slot = Some(NonZeroU32::MIN.saturating_add(number.try_into().unwrap_or(u32::MAX)));
+        }
     }
 
     pub fn update(&mut self, newer: &Self) {
@@ -150,10 +158,8 @@ impl Event {
     }
 
     pub fn count(&mut self, count: Count, value: &Value<'_>) {
-        if let Some(number) = value.count()
-            && let Some(slot) = self.counts.get_or_insert_default().0.get_mut(count as usize)
-        {
-            *slot = Some(number);
+        if let Some(number) = value.count() {
+            self.counts.get_or_insert_default().set(count, number);
         }
     }
 

@@ -4,9 +4,10 @@
 //! brackets, so it accepts some documents that a parser would not: judging them is the job of the
 //! client and the backend.
 
-use memchr::{memchr, memchr2};
+use memchr::memchr2;
 
 use super::shape::{Head, Json, Shape, Value};
+use super::strings::{self, Skipped};
 
 /// Containers nested deeper than this are skipped, whatever their shape.
 const MAX_DEPTH: usize = 12;
@@ -247,18 +248,15 @@ impl<T> Scanner<T> {
         len
     }
 
-    /// Jumps from quote to quote, since a prompt has far more escapes than quotes.
     fn skip_text(&mut self, rest: &[u8]) -> usize {
-        let quote = memchr(b'"', rest);
-        let before = rest.get(..quote.unwrap_or(rest.len())).unwrap_or(rest);
-        let escaped = before.iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
-        self.state = match (quote, escaped) {
-            (None, true) => State::SkipEscape,
-            (None, false) | (Some(_), true) => State::SkipText,
-            (Some(_), false) if self.skipped > 0 => State::SkipContainer,
-            (Some(_), false) => State::AfterValue,
+        let (used, state) = match strings::skip(rest) {
+            Skipped::Open { escaping: true } => (rest.len(), State::SkipEscape),
+            Skipped::Open { escaping: false } => (rest.len(), State::SkipText),
+            Skipped::Closed(quote) if self.skipped > 0 => (quote + 1, State::SkipContainer),
+            Skipped::Closed(quote) => (quote + 1, State::AfterValue),
         };
-        quote.map_or(rest.len(), |quote| quote + 1)
+        self.state = state;
+        used
     }
 
     fn skip_container(&mut self, rest: &[u8]) -> usize {
@@ -292,6 +290,14 @@ pub fn unescape(byte: u8) -> Option<u8> {
     }
 }
 
+/// The plain whole number at the start of `input`, and what follows it. It is exact as a float.
+pub fn whole_number(input: &[u8]) -> Option<(u64, &[u8])> {
+    let len = input.iter().take(15).take_while(|byte| byte.is_ascii_digit()).count();
+    let (digits, rest) = input.split_at_checked(len)?;
+    let value = digits.iter().fold(0, |value, digit| value * 10 + u64::from(digit - b'0'));
+    matches!(digits, [_] | [b'1'..=b'9', ..]).then_some((value, rest))
+}
+
 fn is_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.')
 }
@@ -302,6 +308,9 @@ fn parse_word(word: &Head<HEAD>) -> Json<'static> {
         b"true" => Json::Bool(true),
         b"false" => Json::Bool(false),
         _ if word.len() > HEAD => Json::Other,
-        digits => serde_json::from_slice(digits).map_or(Json::Other, Json::Number),
+        digits => match whole_number(digits) {
+            Some((number, [])) => Json::Number(number as f64),
+            _ => serde_json::from_slice(digits).map_or(Json::Other, Json::Number),
+        },
     }
 }

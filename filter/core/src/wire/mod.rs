@@ -19,6 +19,7 @@ mod reader;
 mod repeat;
 mod request;
 mod shape;
+mod strings;
 
 pub use answer::{Reading, Usage};
 pub use dialects::Dialect;

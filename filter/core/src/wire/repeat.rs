@@ -3,8 +3,10 @@
 
 use core::ops::Range;
 
+use wide::u8x16;
+
 use super::event::Event;
-use super::json::unescape;
+use super::json::{unescape, whole_number};
 
 const MAX_BLANKS: usize = 3;
 /// Longer events carry log probabilities or whole sentences, and seldom repeat.
@@ -84,9 +86,9 @@ impl Form {
             match blank {
                 Blank::Output => (text_bytes, rest) = string(rest).filter(|(len, _)| *len > 0)?,
                 Blank::Padding => (_, rest) = string(rest)?,
-                Blank::Digits => (_, rest) = number(rest)?,
+                Blank::Digits => (_, rest) = whole_number(rest)?,
                 Blank::Sequence => {
-                    (sequence, rest) = number(rest).map(|(n, rest)| (Some(n), rest))?
+                    (sequence, rest) = whole_number(rest).map(|(n, rest)| (Some(n), rest))?
                 }
             }
         }
@@ -96,17 +98,17 @@ impl Form {
     }
 }
 
-/// `strip_prefix`, eight bytes at a time: on wasm32, memcmp goes byte by byte.
+/// `strip_prefix`, sixteen bytes at a time: on wasm32, memcmp goes byte by byte.
 fn after<'a>(input: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]> {
     let (start, rest) = input.split_at_checked(prefix.len())?;
-    let ((words, tail), (prefix_words, prefix_tail)) =
-        (start.as_chunks::<8>(), prefix.as_chunks::<8>());
-    let same = words
-        .iter()
-        .zip(prefix_words)
-        .all(|(a, b)| u64::from_ne_bytes(*a) == u64::from_ne_bytes(*b))
-        && tail.iter().zip(prefix_tail).all(|(a, b)| a == b);
-    same.then_some(rest)
+    let Some((last, prefix_last)) = start.last_chunk().zip(prefix.last_chunk()) else {
+        return (start == prefix).then_some(rest);
+    };
+    let mut differences = u8x16::from_array(*last) ^ u8x16::from_array(*prefix_last);
+    for (a, b) in start.as_chunks().0.iter().zip(prefix.as_chunks().0) {
+        differences |= u8x16::from_array(*a) ^ u8x16::from_array(*b);
+    }
+    (differences == u8x16::ZERO).then_some(rest)
 }
 
 /// The decoded length of the plain string at the start of `input`, and what follows it.
@@ -121,13 +123,4 @@ fn string(input: &[u8]) -> Option<(usize, &[u8])> {
         };
     }
     None
-}
-
-/// The plain whole number at the start of `input`, and what follows it.
-fn number(input: &[u8]) -> Option<(u64, &[u8])> {
-    // With more digits, or a leading zero, the scanner would read another value.
-    let len = input.iter().take(15).take_while(|byte| byte.is_ascii_digit()).count();
-    let (digits, rest) = input.split_at_checked(len)?;
-    let value = digits.iter().fold(0, |value, digit| value * 10 + u64::from(digit - b'0'));
-    matches!(digits, [_] | [b'1'..=b'9', ..]).then_some((value, rest))
 }

@@ -229,7 +229,7 @@ impl RequestScanner {
             output_cap: found.caps.iter().flatten().find_map(|cap| cap.tokens),
             dialect: endpoint.dialect,
             needs_model: spec.model_in_body && endpoint.model.is_none(),
-            found,
+            found: Some(Box::new(found)),
         }
     }
 }
@@ -245,17 +245,17 @@ pub struct RequestFacts {
     pub output_cap: Option<u64>,
     dialect: Dialect,
     needs_model: bool,
-    found: Found,
+    found: Option<Box<Found>>,
 }
 
 impl RequestFacts {
     /// The edits, in order, that put `model` in the body and keep its output within
     /// `max_output_tokens`. A body that is not a whole JSON object gets none.
     pub fn edits(&self, model: Option<&str>, max_output_tokens: Option<u64>) -> Vec<Edit> {
-        let (found, mut edits, mut added) = (&self.found, Vec::new(), Vec::new());
-        if found.body.empty.is_none() {
+        let (mut edits, mut added) = (Vec::new(), Vec::new());
+        let Some(found) = self.found.as_ref().filter(|found| found.body.empty.is_some()) else {
             return edits;
-        }
+        };
         if let Some(model) = model.filter(|model| found.model.as_deref() != Some(model)) {
             let text = serde_json::to_string(model).unwrap_or_default();
             match found.model_span.clone() {
@@ -265,7 +265,7 @@ impl RequestFacts {
             }
         }
         if let Some(max) = max_output_tokens {
-            added.extend(self.cap_output(self.dialect.spec(), max, &mut edits));
+            added.extend(found.cap_output(self.dialect.spec(), max, &mut edits));
         }
         if !added.is_empty() {
             edits.extend(found.body.insert(&added.join(",")));
@@ -281,14 +281,20 @@ impl RequestFacts {
         ordered
     }
 
+    /// Frees what only [`edits`](Self::edits) needs, which gives none from then on.
+    pub fn forgo_edits(&mut self) {
+        self.found = None;
+    }
+}
+
+impl Found {
     /// Lowers or adds the cap. Returns the member that the body itself must gain for that, if any.
     fn cap_output(&self, spec: &Spec, max: u64, edits: &mut Vec<Edit>) -> Option<String> {
-        let found = &self.found;
         let mut set = |limit: &Limit, to: u64| {
             edits.push(Edit { range: limit.span.clone(), text: to.to_string() })
         };
         // Servers take a null under any name, but may refuse a number under the older one, or both.
-        let [own, older, rare] = found.caps.each_ref().map(Option::as_ref);
+        let [own, older, rare] = self.caps.each_ref().map(Option::as_ref);
         let [older, rare] = [older, rare].map(|cap| cap.filter(|cap| !cap.is_null));
         let own = own.filter(|cap| !cap.is_null || older.is_none());
         let has_cap = own.or(older).is_some();
@@ -300,14 +306,14 @@ impl RequestFacts {
             set(cap, max);
             // A request whose thinking budget is not below its cap is refused.
             if let Some(budget) =
-                found.thinking_budget.as_ref().filter(|budget| budget.tokens >= Some(max))
+                self.thinking_budget.as_ref().filter(|budget| budget.tokens >= Some(max))
             {
                 set(budget, (max / 2).max(LEAST_THINKING_BUDGET));
             }
         }
         let member = format!("\"{}\":{max}", spec.cap.filter(|_| !has_cap)?);
         let Some(options) = spec.cap_parent else { return Some(member) };
-        edits.push(match (found.options.insert(&member), found.null_options.clone()) {
+        edits.push(match (self.options.insert(&member), self.null_options.clone()) {
             (Some(edit), _) => edit,
             (None, Some(range)) => Edit { range, text: format!("{{{member}}}") },
             (None, None) => return Some(format!("\"{options}\":{{{member}}}")),

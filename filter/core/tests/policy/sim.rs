@@ -231,7 +231,7 @@ impl Sim {
             ask.leaves_after_ms.map(|ms| START + Duration::from_millis(record.arrived as u64 + ms));
         let unix_ms = START_UNIX_MS + self.ms() as u64;
         let guard = self.workers[worker].as_mut().unwrap();
-        let attempt = Attempt::open(guard, id, now, unix_ms, &borrow(&ask.headers)).unwrap();
+        let attempt = Attempt::open(guard, id, now, || unix_ms, &borrow(&ask.headers)).unwrap();
         let (steps, response) = Default::default();
         let live = Live {
             attempt,

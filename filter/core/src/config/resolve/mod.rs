@@ -110,6 +110,7 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
         paths,
         buffer_limit,
         mark_status: mark_status.map(|status| status as u16),
+        tenant_is_secret: tenant_header.as_deref().is_some_and(may_be_secret),
         tenant_header,
         region: written.region.take(),
         status_path: written.status_path.take(),
@@ -142,4 +143,9 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
         cluster: written.cluster,
         region: written.region,
     })
+}
+
+fn may_be_secret(header: &str) -> bool {
+    let words = ["auth", "key", "token", "cookie", "secret", "jwt", "session", "password"];
+    words.iter().any(|word| header.contains(word))
 }

@@ -3,6 +3,8 @@
 //! It never holds prompt or answer text, or credentials. What was not observed is `null`.
 //! Fields are only ever added, and readers ignore those they do not know.
 
+mod json;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -146,7 +148,9 @@ impl Timeline {
 
     /// One line of JSON.
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
+        let mut line = Vec::with_capacity(2048);
+        json::Write::write(self, &mut line);
+        String::from_utf8(line).unwrap_or_default()
     }
 }
 
