@@ -6,10 +6,21 @@ PEERS := $(CACHE)/peers-$(LITELLM_VERSION)-$(VLLM_ROUTER_VERSION)
 PEERS_PIP := $(PEERS)/bin/pip install --quiet --disable-pip-version-check
 BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router dist/tokenclock bench
 
-.PHONY: bench bench-tail
+LINT_TARGETS += $(TARGET_DIR)/floor.wasm
+
+.PHONY: bench bench-floor bench-tail
 
 bench: build $(PEERS)/installed ## Measure what the filter costs; ARGS="tokens idle" picks measures
 	$(BENCH) cost $(ARGS)
+
+bench-floor: build $(TARGET_DIR)/floor.wasm ## Measure what Envoy alone charges for the filter's calls to it
+	TOKENCLOCK_WASM=$(TARGET_DIR)/floor.wasm $(BENCH) cost tokens first-token prompt memory $(ARGS)
+
+# The assembler also validates it.
+$(TARGET_DIR)/floor.wasm: testbed/src/bench/cost/floor.wat
+	@mk/need.sh wasm-as binaryen
+	@mkdir -p $(@D)
+	wasm-as $< --output $@
 
 bench-tail: build $(PEERS)/installed ## Compare the tail under faults with tuned Envoy and LiteLLM
 	$(BENCH) tail $(ARGS)
