@@ -11,5 +11,7 @@ deadlines:
   stall: 3s
   min_tokens_per_second: 3 # Slower than this, people give up anyway.
   total: 3m
-retry: { max_attempts: 2 }
+retry:
+  max_attempts: 2
+  early_failover: true # Do not wait out `first_token` on a backend that usually needs far less.
 max_output_tokens: 4096

@@ -74,6 +74,45 @@ async fn traffic_leaves_a_backend_whose_first_token_turns_slower() {
 }
 
 #[tokio::test]
+async fn traffic_leaves_a_silent_backend_before_any_deadline_passes() {
+    let patient = json!({"deadlines": {"first_token": "25s"}});
+    let rig = Scenario::new(steady(ms(25))).config(patient).start().await;
+    warm_up(&rig).await;
+
+    rig.a.play(Script::silent());
+    let mut waiting = Vec::new();
+    while rig.health("a").await.state == "healthy" {
+        assert!(waiting.len() < 50, "it still gets traffic");
+        waiting.push(rig.spawn(&Call::chat()));
+        sleep(ms(200)).await;
+    }
+
+    assert_word(&rig.health("a").await.signal, Signal::FirstToken);
+    assert_served_by(&rig.chat().await, "b");
+    assert!(!waiting[0].is_finished() && rig.a.counts().cancelled == 0);
+}
+
+#[tokio::test]
+async fn an_overdue_call_fails_over_early_where_that_is_asked_for() {
+    let config = json!({"deadlines": {"first_token": "25s"}, "retry": {"early_failover": true}});
+    let after = Script::new().wait(ms(500)).tokens(3, ms(25)).finish();
+    let rig = Scenario::new(after).config(config).start().await;
+    warm_up(&rig).await;
+
+    rig.a.play(Script::silent());
+    let reply = rig.chat().await;
+
+    assert_served_by(&reply, "b");
+    wait_for_cancelled(&rig.a, 1).await;
+    let given_up = rig.timeline(6).await;
+    assert_eq!(given_up.outcome, Outcome::FirstTokenTimeout.as_str());
+    assert_word(&given_up.retry, Verdict::Failover);
+    // Three times its usual first token, which a busy machine stretches.
+    let waited = span(given_up.deadlines.unwrap().first_token_ms);
+    assert!((ms(1500)..secs(10)).contains(&waited), "{waited:?}");
+}
+
+#[tokio::test]
 async fn a_backend_that_was_down_gets_few_probes_and_then_its_traffic_gradually() {
     let rig = Scenario::new(healthy())
         .config(json!({"routing": {"probe_interval": "500ms", "signals": ["failures"]}}))

@@ -55,7 +55,7 @@ fn nth_change(n: u32) -> Value {
         "deadlines": {"stall": stall},
         "backends": {"a": {"drain": n % 7 == 3}},
         "max_output_tokens": 1000 + n,
-        "retry": {"same_backend_first": n.is_multiple_of(2)},
+        "retry": {"same_backend_first": n.is_multiple_of(2), "early_failover": n.is_multiple_of(3)},
     })
 }
 

@@ -20,6 +20,7 @@ enum Clock {
     /// A waiter's next look at its choices and its own deadlines.
     Look,
     FirstToken,
+    Overdue,
     Stall,
     Rate,
     Hold,
@@ -35,6 +36,9 @@ impl Attempt {
     }
 
     pub(super) fn first_token_limit(&self) -> Duration {
+        if let Some(waited) = self.overdue.gave_way {
+            return waited;
+        }
         let deadlines = &self.rule.deadlines;
         let loading = if self.cold { deadlines.model_load } else { Duration::ZERO };
         deadlines.first_token_for(self.input_tokens, self.own_first_token).saturating_add(loading)
@@ -97,7 +101,9 @@ impl Attempt {
         let sooner = |best: (Instant, Clock), other: (Instant, Clock)| {
             if other.0 < best.0 { other } else { best }
         };
-        Some(others.into_iter().flatten().fold((self.total_due(), Clock::Total), sooner))
+        let overdue = self.dispatched.and_then(|_| self.overdue_look());
+        let others = others.into_iter().chain([overdue.map(|due| (due, Clock::Overdue))]);
+        Some(others.flatten().fold((self.total_due(), Clock::Total), sooner))
     }
 
     pub(super) fn set_timer(&mut self, guard: &mut Guard) {
@@ -116,6 +122,7 @@ impl Attempt {
             Clock::Hold => Some(self.commit(guard, now, Vec::new())),
             Clock::Total => self.expire(guard, now, Outcome::TotalTimeout),
             Clock::FirstToken => self.expire(guard, now, Outcome::FirstTokenTimeout),
+            Clock::Overdue => self.check_overdue(guard, now),
             Clock::Stall => self.expire(guard, now, Outcome::StallTimeout),
             Clock::Rate if self.kept_pace(now) => None,
             Clock::Rate => self.expire(guard, now, Outcome::SlowStream),

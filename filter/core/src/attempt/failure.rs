@@ -127,7 +127,7 @@ impl Attempt {
     pub(super) fn note_loading(&self, guard: &mut Guard, now: Instant, loading: bool) {
         let Some(backend) = self.backend.and_then(|id| guard.backends.get_mut(id)) else { return };
         if loading || backend.health.copy().loading.is_some() {
-            backend.write(|health| {
+            backend.write(&mut |health| {
                 health.loading = loading.then(|| Loading::confirm(health.loading, now))
             });
         }
@@ -144,7 +144,6 @@ impl Attempt {
             Fault::Upstream(
                 Cause::Loading | Cause::ContextLength | Cause::Rejected | Cause::Proxy,
             ) => {}
-
             _ => self.report(guard, now, Report::Failed { mid_stream }),
         }
         if fault != Fault::Upstream(Cause::Proxy) {
@@ -159,7 +158,7 @@ impl Attempt {
         let committed = if self.enforces() { self.phase == Phase::Committed } else { mid_stream };
         let decision = match committed {
             true => Verdict::Committed.into(),
-            false => self.decide(guard, now, fault, loading && !load_expired),
+            false => self.decide(guard, now, fault, loading && !load_expired, true),
         };
         let gives_up = load_expired && !committed && !decision.verdict.retries();
         self.outcome = Some(if gives_up { Outcome::ModelLoadTimeout } else { outcome });
@@ -187,12 +186,21 @@ impl Attempt {
         }
     }
 
+    /// What would follow from a fault, without the retry budget. It changes nothing.
+    pub(super) fn foresee(&mut self, guard: &mut Guard, now: Instant, fault: Fault) -> Verdict {
+        let call = self.call.clone();
+        let decision = self.decide(guard, now, fault, false, false);
+        self.call = call;
+        decision.verdict
+    }
+
     fn decide(
         &mut self,
         guard: &mut Guard,
         now: Instant,
         fault: Fault,
         may_await_model: bool,
+        may_pay: bool,
     ) -> Decision {
         let targets = self.targets(guard, now, fault);
         let case = Case {
@@ -201,7 +209,6 @@ impl Attempt {
             failed: self.call.failed + 1,
             failed_over: self.call.failed_over,
             remaining: self.total_due() - now,
-
             may_await_model,
             jitter: guard.random.f64(),
         };
@@ -209,7 +216,8 @@ impl Attempt {
         if self.stamp.is_none() {
             rule.max_attempts = 1;
         }
-        let pay = || !self.enforces() || guard.ledger.spend_retry(now, rule.budget_ratio);
+        let pay =
+            || may_pay && (!self.enforces() || guard.ledger.spend_retry(now, rule.budget_ratio));
         retry::decide(&rule, &case, &targets, pay)
     }
 
@@ -221,7 +229,7 @@ impl Attempt {
         let asked_for = self.facts.as_ref().and_then(|facts| facts.model.as_deref());
         let failed_model = failed.and_then(|it| it.settings.model.as_deref()).or(asked_for);
         let declined = self.answer.as_ref().is_some_and(|answer| answer.declines_retry);
-        let estimate = self.facts.as_ref().map_or(0, |facts| facts.input_tokens);
+        let estimate = self.estimated_input();
         let call = &mut self.call;
         let target = |view: crate::routing::View| {
             let backend = guard.backends.get(view.id)?;

@@ -2,7 +2,7 @@
 //! actions.
 //!
 //! `admission` and `placement` take it from arrival to dispatch, `response` from there to the end.
-//! `clocks` says what falls due, `failure` what follows from it, `replies` what the client is told,
+//! `clocks` and `overdue` say what falls due, `failure` what follows from it, `replies` what the client is told,
 //! and `notes` and `record` what the operator is.
 
 mod action;
@@ -11,6 +11,7 @@ mod answer;
 mod clocks;
 mod failure;
 mod notes;
+mod overdue;
 mod placement;
 mod record;
 mod replies;
@@ -80,6 +81,7 @@ pub struct Attempt {
     /// The backend's own first-token deadline.
     own_first_token: Option<Duration>,
     cold: bool,
+    overdue: overdue::Overdue,
     answer: Option<Box<answer::Answer>>,
 
     /// The first outcome. In observe mode the stream goes on, and may come to a second.
@@ -129,6 +131,7 @@ impl Attempt {
             input_tokens: 0,
             own_first_token: None,
             cold: false,
+            overdue: overdue::Overdue::default(),
             answer: None,
             outcome: None,
             ended: None,
@@ -216,9 +219,19 @@ impl Attempt {
     }
 
     fn estimate_input(&mut self, guard: &Guard) {
-        let estimate = self.facts.as_ref().map_or(0, |facts| facts.input_tokens);
+        let estimate = self.estimated_input();
         let backend = self.backend.and_then(|id| guard.backends.get(id));
         self.input_tokens = backend.map_or(estimate, |it| it.health.copy().correct(estimate));
+    }
+
+    /// The input tokens before any backend's correction.
+    fn estimated_input(&self) -> u64 {
+        self.facts.as_ref().map_or(0, |facts| facts.input_tokens)
+    }
+
+    /// Whether no model load is part of the wait for the first token.
+    fn is_warm(&self) -> bool {
+        !self.cold && self.call.awaits_model_since.is_none()
     }
 
     fn streams(&self) -> bool {

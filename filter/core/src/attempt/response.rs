@@ -126,7 +126,8 @@ impl Attempt {
             let eventful = end || self.phase == Phase::Held || answer.reader.error().is_some();
             let same_clocks = answer.clocks() == before;
             if first_token && let Some((ms, input_tokens)) = self.first_token_sample() {
-                self.report(guard, now, Report::FirstToken { ms, input_tokens });
+                let was_overdue = self.overdue.reported;
+                self.report(guard, now, Report::FirstToken { ms, input_tokens, was_overdue });
             }
             sample.into_iter().for_each(|sample| self.report_gaps(guard, now, sample));
             if eventful {
@@ -180,9 +181,8 @@ impl Attempt {
     /// The first token and the input size, if they say something about the backend's load.
     fn first_token_sample(&self) -> Option<(f64, u64)> {
         let answer = self.answer.as_ref().filter(|answer| answer.has_events())?;
-        let warm = !self.cold && self.call.awaits_model_since.is_none();
-        let estimate = self.facts.as_ref().map_or(0, |facts| facts.input_tokens);
-        Some((to_ms(answer.first_token.filter(|_| warm)? - self.asked), estimate))
+        let first_token = answer.first_token.filter(|_| self.is_warm())?;
+        Some((to_ms(first_token - self.asked), self.estimated_input()))
     }
 
     fn report_gaps(&mut self, guard: &mut Guard, now: Instant, sample: Sample) {

@@ -77,6 +77,7 @@ pub struct Retry {
     pub max_wait: Duration,
     pub budget_ratio: f64,
     pub same_backend_first: bool,
+    pub early_failover: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -101,7 +102,7 @@ impl Default for Rule {
             routing: Routing {
                 prefer: Vec::new(),
                 fallback: Vec::new(),
-                max_observed_cv: 0.5,
+                max_observed_cv: 0.8,
                 max_slowdown: 2.0,
                 max_first_token_slowdown: 3.0,
                 signals: vec![Cv, MeanGap, FirstToken, Failures],
@@ -126,6 +127,7 @@ impl Default for Rule {
                 max_wait: seconds(10),
                 budget_ratio: 0.2,
                 same_backend_first: false,
+                early_failover: false,
             },
             admission: Admission { max_queued: 256, max_per_tenant: None, batch_share: 0.7 },
         }

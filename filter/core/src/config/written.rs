@@ -170,6 +170,8 @@ section! {
         budget_ratio: Number,
         /// Retry a brief fault on the same backend before trying another.
         same_backend_first: bool,
+        /// Fail over as soon as a first token is late enough to show load, before its deadline.
+        early_failover: bool,
         /// Also mark a retry with this status. Top level only.
         mark_status: Count,
     }

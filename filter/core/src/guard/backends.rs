@@ -1,13 +1,14 @@
 //! The backends that a worker knows, and its link to their shared health.
 
+use core::time::Duration;
 use std::sync::Arc;
 
-use crate::config::{self, BackendId, Config, Rule, is_name};
+use crate::config::{self, BackendId, Config, LoadSignal, Rule, is_name};
 use crate::health::{BackendHealth, Health, Limits, Loading, Report, State, Witness};
 use crate::names::Signal;
 use crate::routing::View;
 use crate::shared::{Key, Shared, Space, key_of};
-use crate::time::Instant;
+use crate::time::{Instant, from_ms};
 
 /// Clusters beyond this many share one name: metrics and shared keys can never be deleted.
 const MOST_CLUSTERS: usize = 256;
@@ -136,7 +137,7 @@ impl Backends {
     pub fn flush(&mut self) {
         self.urgent = false;
         for backend in self.all.iter_mut().filter(|backend| !backend.pending.is_empty()) {
-            backend.write(|_| ());
+            backend.write(&mut |_| ());
         }
     }
 }
@@ -157,20 +158,13 @@ impl Backend {
     }
 
     /// Writes the pending reports and one more change, and logs each change of state.
-    pub fn write<R>(&mut self, mut change: impl FnMut(&mut BackendHealth) -> R) -> R {
-        let mut result = None;
-        self.write_any(&mut |health| result = Some(change(health)));
-        // The closure always runs; a second run only stands in for an unwrap.
-        result.unwrap_or_else(|| change(&mut BackendHealth::default()))
-    }
-
-    fn write_any(&mut self, change: &mut dyn FnMut(&mut BackendHealth)) {
+    pub fn write(&mut self, change: &mut dyn FnMut(&mut BackendHealth)) {
         let (settings, pending) = (&self.settings, core::mem::take(&mut self.pending));
         let news = self.health.update(|all| {
             let (mut news, was_loading) = (Vec::new(), all.loading.is_some());
             for (at, rule, witness, report) in &pending {
                 match *report {
-                    Report::Failed { .. } | Report::Throttled(_) => {}
+                    Report::Overdue { .. } | Report::Failed { .. } | Report::Throttled(_) => {}
                     Report::Usage { estimated, reported } => all.learn_tokens(estimated, reported),
                     _ => all.last_active = all.last_active.max(Some(*at)),
                 }
@@ -199,6 +193,15 @@ impl Backend {
         self.health.copy().rule(key_of(rule.name.as_bytes()))
     }
 
+    /// The longest wait for a first token that shows no load, if that is known and matters.
+    pub fn first_token_patience(&self, rule: &Rule, input_tokens: u64) -> Option<Duration> {
+        let health =
+            self.health_under(rule).filter(|_| rule.routing.uses(LoadSignal::FirstToken))?;
+        let (_, latest) =
+            health.timing.first_token_bounds(limits(&self.settings, rule), input_tokens)?;
+        Some(from_ms(latest))
+    }
+
     pub fn loading(&self, now: Instant) -> Option<Loading> {
         self.health.copy().loading.filter(|loading| loading.is_current(now))
     }
@@ -206,13 +209,19 @@ impl Backend {
     /// Takes the turn to test this backend, unless another request has.
     pub fn take_probe(&mut self, now: Instant, rule: &Rule) -> bool {
         let interval = rule.routing.probe_interval;
-        self.write(|all| match all.loading.as_mut().filter(|loading| loading.is_current(now)) {
-            Some(loading) => {
-                let due = loading.poll_is_due(now) || loading.unpolled_for(now) >= interval;
-                due.then(|| loading.note_poll(now)).is_some()
+        let mut taken = false;
+        self.write(&mut |all| {
+            taken = match all.loading.as_mut().filter(|loading| loading.is_current(now)) {
+                Some(loading) => {
+                    let due = loading.poll_is_due(now) || loading.unpolled_for(now) >= interval;
+                    due.then(|| loading.note_poll(now)).is_some()
+                }
+                None => {
+                    all.with_rule(key_of(rule.name.as_bytes()), |it| it.take_probe(now, interval))
+                }
             }
-            None => all.with_rule(key_of(rule.name.as_bytes()), |it| it.take_probe(now, interval)),
-        })
+        });
+        taken
     }
 
     /// The backend as last read.

@@ -42,6 +42,10 @@ impl Baseline {
         self.point.map(|point| point.ms.into())
     }
 
+    pub fn is_tentative(&self) -> bool {
+        self.samples < YOUTH_SAMPLES
+    }
+
     /// A sample that is over its limit still moves the baseline, but only at the slow pace.
     pub fn learn(&mut self, now: Instant, stream: u32, ms: f64, tokens: u64, over_limit: bool) {
         let sample = Point { ms: ms as f32, tokens: tokens as f32 };

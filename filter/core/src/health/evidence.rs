@@ -83,6 +83,29 @@ impl Evidence {
     }
 }
 
+/// How a backend has done since its traffic began to return.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Trial {
+    good: u32,
+    failed: u32,
+    failures: Evidence,
+}
+
+impl Trial {
+    pub fn pass(&mut self) {
+        self.good = self.good.saturating_add(1);
+    }
+
+    /// Says whether it is lost: by two failures or more, in a quarter of its attempts.
+    pub fn fail(&mut self, now: Instant, witness: Witness, served: &Served) -> bool {
+        self.failed = self.failed.saturating_add(1);
+        self.failures.add(now, witness);
+        self.failed > 1
+            && self.failed >= self.good.div_ceil(3)
+            && self.failures.is_general(now, served)
+    }
+}
+
 /// The last two sources that got a good answer.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Served([Option<(u32, Instant)>; 2]);

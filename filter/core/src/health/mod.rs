@@ -36,6 +36,12 @@ pub enum Report {
     FirstToken {
         ms: f64,
         input_tokens: u64,
+        was_overdue: bool,
+    },
+    /// There is no first token yet, and a healthy backend would have sent it.
+    Overdue {
+        ms: f64,
+        input_tokens: u64,
     },
     /// A window of gaps. An attempt's `first` carries its first token too: together they are its
     /// verdict as a probe.

@@ -19,6 +19,10 @@ const FIRST_TOKEN_NOISE_MS: f64 = 50.0;
 const PREFILL_TOKENS_PER_GAP: f64 = 100.0;
 const FASTEST_GAP_MS: f64 = 10.0;
 
+/// In place of `GAP_NOISE_MS` while a baseline has few samples. The first streams meet an empty
+/// backend, and on a fast GPU healthy traffic triples their gaps.
+const FIRST_GAP_NOISE_MS: f64 = 25.0;
+
 /// No sample counts for more than this multiple of its limit.
 const CLAMP: f64 = 3.0;
 
@@ -42,12 +46,15 @@ pub struct Limits<'a> {
 }
 
 /// One sample of one signal.
+#[derive(Default)]
 struct Reading {
     value: f64,
     limit: f64,
     /// The sample alone shows lasting trouble.
     lasting: bool,
     span: Duration,
+    /// Its stream has counted as evidence already.
+    accused: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -80,30 +87,44 @@ impl Hearing<'_> {
 }
 
 impl Meter {
-    /// Says whether the signal now shows load: by its average, or sooner by an unbroken run.
+    /// Says whether the signal now shows load.
     fn add(&mut self, hearing: Hearing<'_>, reading: Reading) -> bool {
         let value = reading.value.min(reading.limit * CLAMP);
         self.average.add(value, hearing.alpha());
-        let average_is_over = self.average.get().is_some_and(|average| average > reading.limit);
         if value <= reading.limit {
             self.run.clear();
             self.run_mean = Ewma::default();
             self.good_in_a_row = self.good_in_a_row.saturating_add(1);
-            if self.good_in_a_row >= CALM && !average_is_over {
+            if self.good_in_a_row >= CALM && !self.is_over(reading.limit) {
                 self.episode.clear();
             }
             return false;
         }
+        self.run_mean.add(value, ALPHA);
+        if !reading.accused {
+            self.accuse(hearing);
+        }
+        self.shows_load(hearing, &reading)
+    }
+
+    fn accuse(&mut self, hearing: Hearing<'_>) {
         self.good_in_a_row = 0;
         self.run.add(hearing.now, hearing.witness);
-        self.run_mean.add(value, ALPHA);
         self.episode.add(hearing.now, hearing.witness);
+    }
+
+    fn is_over(&self, limit: f64) -> bool {
+        self.average.get().is_some_and(|average| average > limit)
+    }
+
+    /// By its average, or sooner by an unbroken run.
+    fn shows_load(&self, hearing: Hearing<'_>, reading: &Reading) -> bool {
         let convinces = |evidence: &Evidence| {
             let outlasts = |since| hearing.now - since >= reading.span.max(HICCUP);
             evidence.convinces(hearing.now, hearing.served)
                 && (reading.lasting || evidence.since().is_some_and(outlasts))
         };
-        convinces(&self.run) || (average_is_over && convinces(&self.episode))
+        convinces(&self.run) || (self.is_over(reading.limit) && convinces(&self.episode))
     }
 
     /// Brings the average to where a run of bad samples says that it is heading.
@@ -121,6 +142,8 @@ pub struct Timing {
     /// The first token as a multiple of what is normal for its input size.
     slowdown: Meter,
     first_token_ms: Ewma,
+    /// No first token has come since their absence showed load, so the figures flatter it.
+    unanswered: bool,
     gap_baseline: Baseline,
     first_token_baselines: BySize,
 }
@@ -128,18 +151,25 @@ pub struct Timing {
 impl Timing {
     fn gap_limit(&self, limits: Limits<'_>) -> Option<f64> {
         let normal = self.gap_baseline.ms()?;
-        Some((normal * limits.routing.max_slowdown).max(normal + GAP_NOISE_MS))
+        let noise =
+            if self.gap_baseline.is_tentative() { FIRST_GAP_NOISE_MS } else { GAP_NOISE_MS };
+        Some((normal * limits.routing.max_slowdown).max(normal + noise))
+    }
+
+    /// The normal first token for this size, and the latest that shows no load.
+    pub fn first_token_bounds(&self, limits: Limits<'_>, tokens: u64) -> Option<(f64, f64)> {
+        let normal = self.first_token_baselines.normal_ms(tokens)?.max(1.0);
+        // The baseline may be that of prompts which the backend had cached. A miss is not load.
+        let gap = self.gap_baseline.ms().unwrap_or(0.0).max(FASTEST_GAP_MS);
+        let excused = normal + FIRST_TOKEN_NOISE_MS + tokens as f64 * gap / PREFILL_TOKENS_PER_GAP;
+        Some((normal, excused.max(normal * limits.routing.max_first_token_slowdown)))
     }
 
     /// A first token as a multiple of normal, and the multiple that it may reach.
     fn first_token_against(&self, limits: Limits<'_>, ms: f64, tokens: u64) -> Option<(f64, f64)> {
-        let normal = self.first_token_baselines.normal_ms(tokens)?.max(1.0);
+        let (normal, latest) = self.first_token_bounds(limits, tokens)?;
         let limit = limits.routing.max_first_token_slowdown;
-        // The baseline may be that of prompts which the backend had cached. A miss is not load.
-        let gap = self.gap_baseline.ms().unwrap_or(0.0).max(FASTEST_GAP_MS);
-        let prefill = tokens as f64 * gap / PREFILL_TOKENS_PER_GAP;
-        let excused = ms <= normal + FIRST_TOKEN_NOISE_MS + prefill;
-        Some((if excused { limit.min(ms / normal) } else { ms / normal }, limit))
+        Some((if ms <= latest { limit.min(ms / normal) } else { ms / normal }, limit))
     }
 
     pub fn first_token_is_good(&self, limits: Limits<'_>, (ms, tokens): (f64, u64)) -> bool {
@@ -154,7 +184,26 @@ impl Timing {
         !(slow && uses(LoadSignal::MeanGap) || jittery && uses(LoadSignal::Cv))
     }
 
-    pub fn hear_first_token(&mut self, on: Hearing<'_>, ms: f64, tokens: u64) -> Option<Signal> {
+    /// It counts as evidence now. The figures wait for the token.
+    pub fn hear_overdue(&mut self, on: Hearing<'_>, ms: f64, tokens: u64) -> Option<Signal> {
+        let (value, limit) = self.first_token_against(on.limits, ms, tokens)?;
+        self.slowdown.accuse(on);
+        self.unanswered =
+            self.slowdown.shows_load(on, &Reading { value, limit, ..Reading::default() });
+        if self.unanswered {
+            self.slowdown.average.set(value.max(self.slowdown().unwrap_or(0.0)));
+        }
+        self.unanswered.then_some(Signal::FirstToken)
+    }
+
+    pub fn hear_first_token(
+        &mut self,
+        on: Hearing<'_>,
+        ms: f64,
+        tokens: u64,
+        was_overdue: bool,
+    ) -> Option<Signal> {
+        self.unanswered = false;
         let against = self.first_token_against(on.limits, ms, tokens);
         let clamped = against.map_or(ms, |(is, may)| ms * (may * CLAMP / is).min(1.0));
         self.first_token_ms.add(clamped, on.alpha());
@@ -168,7 +217,9 @@ impl Timing {
             }
         }
         let (value, limit) = against?;
-        let reading = Reading { value, limit, lasting: false, span: Duration::ZERO };
+        // A loaded backend's overdue probes were not taken as evidence.
+        let reading =
+            Reading { value, limit, accused: was_overdue && !on.loaded, ..Reading::default() };
         let loaded =
             self.slowdown.add(on, reading) && on.limits.routing.uses(LoadSignal::FirstToken);
         if loaded {
@@ -180,7 +231,7 @@ impl Timing {
     pub fn hear_gaps(&mut self, on: Hearing<'_>, sample: Sample) -> Option<Signal> {
         let reading = |measure: super::window::Measure, limit: f64| {
             let lasting = measure.better_half > limit || sample.halting;
-            Reading { value: measure.whole, limit, lasting, span: sample.span }
+            Reading { value: measure.whole, limit, lasting, span: sample.span, accused: false }
         };
         let gap_limit = self.gap_limit(on.limits).unwrap_or(f64::INFINITY);
         let jittery = self.cv.add(on, reading(sample.cv, on.limits.max_cv));
@@ -229,7 +280,7 @@ impl Timing {
     /// How long a short answer feels here: the wait for it, and its gaps with their jitter.
     pub fn felt_ms(&self) -> Option<f64> {
         let gap = self.gap_ms.average.settled()? * (1.0 + self.cv()?);
-        Some(self.first_token_ms.settled()? + TYPICAL_TOKENS * gap)
+        Some(self.first_token_ms.settled().filter(|_| !self.unanswered)? + TYPICAL_TOKENS * gap)
     }
 
     pub fn expected_first_token_ms(&self, tokens: u64) -> Option<f64> {

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{ALPHA, Evidence, Ewma, Served};
+use super::evidence::{ALPHA, Evidence, Ewma, Served, Trial};
 use super::signals::{Hearing, Limits, Timing};
 use super::{Report, Witness};
 use crate::config::LoadSignal;
@@ -59,6 +59,7 @@ pub struct Health {
     timed: Option<Instant>,
     generation_ms: Ewma,
     failures: Evidence,
+    trial: Trial,
     /// Only a whole answer disproves failures in the middle of one.
     failing_mid_stream: bool,
     paused_until: Instant,
@@ -143,6 +144,15 @@ impl Health {
         Some(self.timing.expected_first_token_ms(input_tokens)? * slowdown.max(1.0))
     }
 
+    /// The least that a request waits before it fails over early. The longer a backend is loaded, the
+    /// longer its probes get: it may just have become slower.
+    pub fn least_wait(&self, now: Instant) -> Duration {
+        match self.state {
+            State::Loaded { .. } => (now - self.since) / RELEARN_INTERVALS,
+            State::Healthy | State::Returning { .. } => Duration::ZERO,
+        }
+    }
+
     pub fn probe_is_due(&self, now: Instant, interval: Duration) -> bool {
         matches!(self.state, State::Loaded { probed, .. } if now - probed >= interval)
     }
@@ -163,12 +173,12 @@ impl Health {
             && self.failures.since().is_none()
             && self.generation_ms.settled().is_some()
             && match report {
-                Report::FirstToken { ms, input_tokens } => {
+                Report::FirstToken { ms, input_tokens, .. } => {
                     timing.first_token_is_good(limits, (ms, input_tokens))
                 }
                 Report::Gaps { sample, .. } => timing.gaps_are_good(limits, sample),
                 Report::Completed { .. } | Report::Usage { .. } => true,
-                Report::Failed { .. } | Report::Throttled(_) => false,
+                Report::Overdue { .. } | Report::Failed { .. } | Report::Throttled(_) => false,
             }
     }
 
@@ -193,13 +203,23 @@ impl Health {
             first_token.is_none_or(|first| timing.first_token_is_good(limits, first))
         };
         let (verdict, good) = match report {
-            Report::FirstToken { .. } | Report::Gaps { .. } if !current && !hearing.loaded => {
+            Report::FirstToken { .. } | Report::Overdue { .. } | Report::Gaps { .. }
+                if !current && !hearing.loaded =>
+            {
                 return;
             }
-            Report::FirstToken { ms, input_tokens } => {
+            // A failing backend that stays silent has not become merely slow.
+            Report::Overdue { .. } if hearing.loaded => (None, Some(false)),
+            Report::Overdue { ms, input_tokens } => {
+                (self.timing.hear_overdue(hearing, ms, input_tokens), Some(false))
+            }
+            Report::FirstToken { ms, input_tokens, was_overdue } => {
                 self.timed = Some(now);
                 let bad = !good_start(&self.timing, Some((ms, input_tokens)));
-                (self.timing.hear_first_token(hearing, ms, input_tokens), bad.then_some(false))
+                (
+                    self.timing.hear_first_token(hearing, ms, input_tokens, was_overdue),
+                    bad.then_some(false),
+                )
             }
             Report::Gaps { sample, first, first_token } => {
                 self.timed = Some(now);
@@ -213,6 +233,9 @@ impl Health {
             }
             Report::Completed { generation_ms, first_token, judged } => {
                 self.generation_ms.add(generation_ms, ALPHA);
+                if current {
+                    self.trial.pass();
+                }
                 let is_verdict = !judged || self.failing_mid_stream;
                 self.clear_failures(witness);
                 (None, is_verdict.then(|| good_start(&self.timing, first_token)))
@@ -226,7 +249,9 @@ impl Health {
             Report::Failed { mid_stream } => {
                 self.failures.add(now, witness);
                 self.failing_mid_stream |= mid_stream;
-                let failing = self.failures.convinces(now, &served);
+                let on_trial = current && matches!(self.state, State::Returning { .. });
+                let relapsed = on_trial && self.trial.fail(now, witness, &served);
+                let failing = relapsed || self.failures.convinces(now, &served);
                 (failing.then_some(Signal::Failures), Some(false))
             }
             Report::Throttled(wait) => {
@@ -246,7 +271,11 @@ impl Health {
             None if current => good.into_iter().for_each(|good| self.note_answer(now, good)),
             None => {}
         }
-        if let State::Loaded { signal: Signal::MeanGap | Signal::FirstToken, .. } = self.state
+        // The verdict keeps its first signal, which may have passed while another holds it.
+        let jittery = self.timing.cv().is_some_and(|cv| cv > limits.max_cv);
+        if let State::Loaded { signal, .. } = self.state
+            && (matches!(signal, Signal::MeanGap | Signal::FirstToken)
+                || signal == Signal::Cv && !jittery)
             && now - self.since >= interval.saturating_mul(RELEARN_INTERVALS)
         {
             self.timing.forget_baselines();
@@ -298,7 +327,7 @@ impl Health {
     }
 
     fn enter(&mut self, now: Instant, state: State) {
-        (self.state, self.since) = (state, now);
+        (self.state, self.since, self.trial) = (state, now, Trial::default());
         self.timing.close_case();
     }
 }

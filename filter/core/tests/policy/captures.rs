@@ -23,7 +23,10 @@ fn capture(name: String) -> Script {
 
 fn patient() -> Sim {
     let deadlines = json!({ "first_token": "1m", "stall": "1m", "total": "5m" });
-    Sim::new(json!({ "routing": { "fallback": [] }, "deadlines": deadlines }))
+    // The default limit, in place of the simulation's stricter one.
+    Sim::new(
+        json!({ "routing": { "fallback": [], "max_observed_cv": null }, "deadlines": deadlines }),
+    )
 }
 
 /// The signal after the idle captures, which must show none at any point, and then those of `load`.

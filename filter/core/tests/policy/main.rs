@@ -8,6 +8,7 @@ mod admission;
 mod captures;
 mod deadlines;
 mod memory;
+mod overdue;
 mod properties;
 mod retries;
 mod routing;

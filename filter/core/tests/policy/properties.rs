@@ -62,7 +62,7 @@ fn world(seed: u64) -> World {
         },
         "routing": { "fallback": BACKENDS[1..random.usize(1..4)], "probe_interval": "1s" },
         "deadlines": { "total": format!("{total}s"), "queue": "2s", "model_load": "3s", "hold": "1500ms" },
-        "retry": { "max_attempts": max_attempts, "same_backend_first": random.bool() },
+        "retry": { "max_attempts": max_attempts, "same_backend_first": random.bool(), "early_failover": random.bool() },
         "admission": { "max_queued": random.u32(..12), "tenant_header": "x-tenant", "max_per_tenant": per_tenant },
     });
     let mut sim = Sim::new(config.clone());

@@ -4,7 +4,7 @@ use crate::prelude::{test, *};
 use crate::sim::sent_to;
 
 /// A proxy that has learned the baselines of `a`.
-fn warm(config: Value) -> Sim {
+pub fn warm(config: Value) -> Sim {
     let mut sim = Sim::new(config);
     sim.traffic(&Ask::chat(), 30, 100);
     sim
@@ -212,4 +212,46 @@ fn health_is_kept_apart_by_rule() {
     sim.play("a", [Script::jittery()]).traffic(&big, 3, 600);
     assert_eq!(sim.call(big).route(), ["b"]);
     assert_eq!(sim.call(Ask::chat()).route(), ["a"]);
+}
+
+#[test]
+fn a_returning_backend_that_fails_every_other_call_is_taken_out_again() {
+    let mut sim = warm(json!({}));
+    one_by_one(sim.play("a", [Script::fails()]), 3);
+    sim.play("a", [Script::healthy()]).traffic(&Ask::chat(), 16, 1000);
+    assert_eq!(sim.health("a").state, "returning");
+    sim.play("a", (0..20).flat_map(|_| [Script::fails(), Script::healthy()]));
+    let mut visits = 0;
+    while visits < 3 {
+        visits += one_by_one(&mut sim, 1);
+    }
+    let health = sim.health("a");
+    assert_eq!((health.state.as_str(), health.signal.as_deref()), ("loaded", Some("failures")));
+}
+
+#[test]
+fn rare_failures_do_not_keep_a_busy_backend_from_returning() {
+    let mut sim = warm(json!({}));
+    one_by_one(sim.play("a", [Script::fails()]), 3);
+    let script = |call| if call % 50 == 49 { Script::fails() } else { Script::healthy() };
+    sim.play("a", (0..600).map(script)).traffic(&Ask::chat(), 500, 100);
+    assert_eq!(sim.health("a").state, "healthy");
+}
+
+#[test]
+fn the_first_streams_on_an_empty_gpu_do_not_make_its_usual_traffic_load() {
+    for (gap_ms, stays) in [(33, true), (37, false)] {
+        let mut sim = Sim::new(json!({}));
+        one_by_one(sim.play("a", [Script::answers(100, 10)]), 3);
+        let served = one_by_one(sim.play("a", [Script::answers(100, gap_ms)]), 50);
+        assert_eq!(served == 50, stays, "{gap_ms} ms: {served}");
+    }
+}
+
+#[test]
+fn a_backend_that_was_jittery_and_is_now_evenly_slower_is_relearned() {
+    let mut sim = warm(json!({}));
+    one_by_one(sim.play("a", [Script::jittery()]), 3);
+    sim.play("a", [Script::answers(100, 60)]).traffic(&Ask::chat(), 400, 1000);
+    assert_eq!(sim.health("a").state, "healthy");
 }

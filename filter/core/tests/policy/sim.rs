@@ -116,7 +116,7 @@ impl Sim {
     pub fn add_worker(&mut self, config: Value) {
         let mut whole = json!({
             "backends": { "a": {}, "b": {}, "c": {} },
-            "routing": { "prefer": ["a"], "fallback": ["b"] },
+            "routing": { "prefer": ["a"], "fallback": ["b"], "max_observed_cv": 0.5 },
             "deadlines": { "first_token": "1s", "stall": "500ms", "total": "10s" },
             "retry": { "max_attempts": 3 },
         });

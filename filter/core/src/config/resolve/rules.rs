@@ -198,5 +198,6 @@ fn retry(at: &At, to: &mut Retry, given: written::Retry) -> Result<()> {
     let ratio = at.number("budget_ratio", given.budget_ratio, Range(0.0..=1.0, "0 to 1"))?;
     set(&mut to.budget_ratio, ratio);
     set(&mut to.same_backend_first, given.same_backend_first);
+    set(&mut to.early_failover, given.early_failover);
     Ok(())
 }
