@@ -3,6 +3,8 @@
 use anyhow::Result;
 use comfy_table::Table;
 
+use crate::report::stats;
+
 /// A table that can be pasted into Markdown.
 pub fn table<const N: usize>(header: [&str; N]) -> Table {
     let mut table = Table::new();
@@ -16,10 +18,7 @@ pub const fn verdict(met: bool) -> &'static str {
 
 /// By nearest rank; NaN when there are no values.
 pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    let rank = (share * values.len() as f64).ceil() as usize;
-    values.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+    stats::quantile(values, share).unwrap_or(f64::NAN)
 }
 
 /// Measures every case once per round, starting each round one case later, so that a drift of the

@@ -20,6 +20,9 @@ pub struct Contender {
     /// Whether the targets compare the first contender with this one.
     #[serde(default)]
     pub peer: bool,
+    /// Whether it is also run with load signals off.
+    #[serde(default)]
+    ablate: bool,
     proxy: Settings,
 }
 
@@ -49,19 +52,27 @@ pub fn load(file: Option<&Path>) -> Result<Vec<Contender>> {
 }
 
 impl Contender {
-    /// For tokenclock, a copy with each load signal off, and one with no timing signal at all.
+    pub fn filter_config(&self) -> Option<&Value> {
+        match &self.proxy {
+            Settings::Tokenclock { config } => Some(config),
+            Settings::Envoy { .. } | Settings::Litellm { .. } => None,
+        }
+    }
+
+    /// A copy with each load signal off, one with the mean gap as its only timing signal, and one with none.
     pub fn ablations(&self) -> Vec<Self> {
-        let Settings::Tokenclock { config } = &self.proxy else { return Vec::new() };
+        let Some(config) = self.filter_config().filter(|_| self.ablate) else { return Vec::new() };
         let with = |name: String, signals: Vec<&str>| {
             let mut config = config.clone();
             config["routing"]["signals"] = json!(signals);
-            Self { name, peer: false, proxy: Settings::Tokenclock { config } }
+            Self { name, peer: false, ablate: false, proxy: Settings::Tokenclock { config } }
         };
         let without = |off| {
             with(format!("without {off}"), SIGNALS.into_iter().filter(|&on| on != off).collect())
         };
-        let only_failures = with("only failures".into(), vec!["failures"]);
-        SIGNALS.into_iter().map(without).chain([only_failures]).collect()
+        let only = |signals: Vec<&str>| with(format!("only {}", signals.join(" and ")), signals);
+        let fewest = [vec!["mean_gap", "failures"], vec!["failures"]].map(only);
+        SIGNALS.into_iter().map(without).chain(fewest).collect()
     }
 
     pub async fn start(&self, preferred_url: &str, fallback_url: &str) -> Result<Proxy> {

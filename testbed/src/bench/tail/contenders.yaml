@@ -1,30 +1,15 @@
 # The proxies that `tokenclock bench tail` compares. The first is held to the targets, against those
-# marked `peer`. Each was tuned on seeds from 101 up, which the published runs do not use.
+# marked `peer`. Each was tuned on seeds from 101 up, which the published runs do not use, and each
+# tries a failed backend again within 8 s.
 
 - name: tokenclock
   proxy:
     kind: tokenclock
     config:
-      backends: &backends { a: {}, b: { first_token: 5s } }
-      routing:
-        prefer: [a]
-        fallback: [b]
-        probe_interval: 2s
-        # The workload's own long prompts and bursts exceed the default limits.
-        max_observed_cv: 1.0
-        max_slowdown: 3
-        max_first_token_slowdown: 5
-      deadlines: &deadlines { first_token: 300ms, first_token_per_1k_input: 40ms, stall: 1s, total: 25s }
-      retry: { max_attempts: 3 }
-
-- name: default load limits
-  proxy:
-    kind: tokenclock
-    config:
-      backends: *backends
-      routing: { prefer: [a], fallback: [b], probe_interval: 2s }
-      deadlines: *deadlines
-      retry: { max_attempts: 3 }
+      backends: { a: {}, b: { first_token: 5s } }
+      routing: { prefer: [a], fallback: [b], max_observed_cv: 1.0, max_slowdown: 2.5 }
+      deadlines: { first_token: 250ms, first_token_per_1k_input: 30ms, stall: 1s, total: 25s }
+      retry: { max_attempts: 3, early_failover: true }
 
 - name: Envoy
   peer: true
@@ -64,3 +49,28 @@
       allowed_fails: 0
       cooldown_time: 5
       timeout: 25
+
+# Not tuned: deadlines that suit most chat traffic, and the default load limits.
+- name: everyday
+  ablate: true
+  proxy:
+    kind: tokenclock
+    config:
+      routing: &routing { prefer: [a], fallback: [b] }
+      deadlines: &deadlines { first_token: 5s, first_token_per_1k_input: 250ms, stall: 3s, total: 25s }
+      retry: { max_attempts: 3 }
+
+- name: everyday, early failover
+  proxy:
+    kind: tokenclock
+    config:
+      routing: *routing
+      deadlines: *deadlines
+      retry: { max_attempts: 3, early_failover: true }
+
+# The tail of the healthy GPU by itself, for scale.
+- name: fallback alone
+  proxy:
+    kind: tokenclock
+    config:
+      routing: { prefer: [b] }

@@ -1,10 +1,12 @@
 //! `tokenclock bench tail`: what users gain while the preferred GPU is in trouble.
 //!
-//! All contenders run at the same time, each with two GPUs of its own, so that they get the same
+//! Contenders that are compared run at the same time, each with two GPUs of its own, so that they get the same
 //! calls and the same noise from the machine.
 
 mod contenders;
 mod plot;
+#[cfg(test)]
+mod rehearsal;
 mod score;
 mod sdk;
 mod workload;
@@ -27,15 +29,15 @@ use crate::mock::gpu::Gpu;
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// Each seed is one run with faults, of about 100 s
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2,3")]
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2,3,4,5")]
     seeds: Vec<u64>,
     /// Each of these seeds is one run with no fault
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1", value_name = "SEEDS")]
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2", value_name = "SEEDS")]
     calm_seeds: Vec<u64>,
     /// Your own contenders and settings, in the form of testbed/src/bench/tail/contenders.yaml
     #[arg(long, value_name = "FILE")]
     contenders: Option<PathBuf>,
-    /// Do not also run the first contender with each load signal off
+    /// Do not also run the contenders marked `ablate` with load signals off
     #[arg(long)]
     no_ablations: bool,
     /// Plot the first seed's calls
@@ -47,45 +49,58 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let mut contenders = contenders::load(args.contenders.as_deref())?;
-    let ablations = contenders.first().context("there is no contender")?.ablations();
+    let mut all = contenders::load(args.contenders.as_deref())?.into_iter();
+    let first = all.next().context("there is no contender")?;
     ensure!(args.plot.is_none() || !args.seeds.is_empty(), "--plot needs a run with faults");
+    let (mut rivals, mut variants): (Vec<_>, Vec<_>) = all.partition(|contender| contender.peer);
+    rivals.insert(0, first);
     if !args.no_ablations {
-        contenders.extend(ablations);
+        let ablations: Vec<_> =
+            rivals.iter().chain(&variants).flat_map(Contender::ablations).collect();
+        variants.extend(ablations);
     }
-    for (seeds, troubled) in [(&args.seeds, true), (&args.calm_seeds, false)] {
-        let mut races = Vec::new();
-        for &seed in seeds {
-            let title =
-                format!("Seed {seed}, {}", if troubled { "with faults" } else { "no fault" });
-            eprintln!(
-                "{title}: running {} contenders for {:?}",
-                contenders.len(),
-                workload::LENGTH
-            );
-            let lanes = contenders.iter().map(|contender| Lane::start(contender, seed));
-            let lanes = try_join_all(lanes).await?;
-            let arrivals = workload::arrivals(seed);
-            let runs = try_join_all(lanes.iter().map(|lane| lane.run(&arrivals, troubled)));
-            let (runs, lag_ms) = tokio::join!(runs, timer_lag_ms());
-            let runs = runs?;
-            println!("\n{title}, {} calls; timers at most {lag_ms:.0} ms late\n", arrivals.len());
-            println!("{}", score::table(&contenders, &runs));
-            if let Some(folder) = &args.keep {
-                let folder =
-                    folder.join(format!("{}-{seed}", if troubled { "faults" } else { "calm" }));
-                keep(&folder, &contenders, &lanes, &runs)
-                    .with_context(|| format!("cannot write to {}", folder.display()))?;
-            }
-            races.push(runs);
-        }
+    for troubled in [true, false] {
+        let races = races(&args, &rivals, troubled).await?;
         if let (Some(path), Some(runs), true) = (&args.plot, races.first(), troubled) {
-            plot::write(path, &contenders, runs)
+            plot::write(path, &rivals, runs)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        score::summarise(&contenders, races, troubled);
+        if let Some(totals) = score::summarise(&rivals, races) {
+            score::judge(&rivals, &totals, troubled);
+        }
+    }
+    // LiteLLM falls seconds behind when it shares a small machine with all of these.
+    if !variants.is_empty() {
+        for troubled in [true, false] {
+            score::summarise(&variants, races(&args, &variants, troubled).await?);
+        }
     }
     Ok(())
+}
+
+/// Runs the contenders side by side, once for each seed.
+async fn races(args: &Args, contenders: &[Contender], troubled: bool) -> Result<Vec<Vec<Run>>> {
+    let mut races = Vec::new();
+    for &seed in if troubled { &args.seeds } else { &args.calm_seeds } {
+        let title = format!("Seed {seed}, {}", if troubled { "with faults" } else { "no fault" });
+        eprintln!("{title}: running {} contenders for {:?}", contenders.len(), workload::LENGTH);
+        let lanes = contenders.iter().map(|contender| Lane::start(contender, seed));
+        let lanes = try_join_all(lanes).await?;
+        let arrivals = workload::arrivals(seed);
+        let runs = try_join_all(lanes.iter().map(|lane| lane.run(&arrivals, troubled)));
+        let (runs, lag_ms) = tokio::join!(runs, timer_lag_ms());
+        let runs = runs?;
+        println!("\n{title}, {} calls; timers at most {lag_ms:.0} ms late\n", arrivals.len());
+        println!("{}", score::table(contenders, &runs));
+        if let Some(folder) = &args.keep {
+            let folder =
+                folder.join(format!("{}-{seed}", if troubled { "faults" } else { "calm" }));
+            keep(&folder, contenders, &lanes, &runs)
+                .with_context(|| format!("cannot write to {}", folder.display()))?;
+        }
+        races.push(runs);
+    }
+    Ok(races)
 }
 
 /// The GPUs run in this process, so whatever holds it up is jitter that the workload did not ask for.
@@ -176,8 +191,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_shipped_contenders_load_and_yield_five_ablations() {
-        assert_eq!(contenders::load(None).unwrap()[0].ablations().len(), 5);
+    fn the_shipped_contenders_load_and_yield_six_ablations() {
+        assert_eq!(
+            contenders::load(None).unwrap().iter().flat_map(Contender::ablations).count(),
+            6
+        );
     }
 
     #[test]

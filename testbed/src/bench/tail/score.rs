@@ -26,7 +26,7 @@ impl Seen {
 }
 
 impl Run {
-    fn add(&mut self, other: Self) {
+    pub fn add(&mut self, other: Self) {
         self.calls.extend(other.calls);
         self.attempts = [0, 1].map(|gpu| self.attempts[gpu] + other.attempts[gpu]);
         self.wasted_ms += other.wasted_ms;
@@ -37,7 +37,7 @@ impl Run {
         self.calls.iter().filter(|call| call.fate == fate).count() as f64
     }
 
-    fn first_token(&self, share: f64) -> f64 {
+    pub fn first_token(&self, share: f64) -> f64 {
         quantile(self.calls.iter().map(Seen::wait_s), share)
     }
 
@@ -45,7 +45,7 @@ impl Run {
         self.count(Fate::InBudget) + self.count(Fate::Late)
     }
 
-    fn failed_or_late(&self) -> f64 {
+    pub fn failed_or_late(&self) -> f64 {
         self.calls.len() as f64 - self.count(Fate::InBudget)
     }
 
@@ -53,11 +53,11 @@ impl Run {
         count as f64 / self.calls.len() as f64
     }
 
-    fn attempts_per_call(&self) -> f64 {
+    pub fn attempts_per_call(&self) -> f64 {
         self.per_call(self.attempts.iter().sum())
     }
 
-    fn percent_on_fallback(&self) -> f64 {
+    pub fn percent_on_fallback(&self) -> f64 {
         100.0 * self.per_call(self.attempts[1])
     }
 }
@@ -95,24 +95,24 @@ pub fn table(contenders: &[Contender], runs: &[Run]) -> Table {
     table
 }
 
-/// Prints all seeds together, and how the first contender stands against the targets.
-pub fn summarise(contenders: &[Contender], races: Vec<Vec<Run>>, troubled: bool) {
+/// Prints all seeds together, and gives each contender's total. With no seed there is none.
+pub fn summarise(contenders: &[Contender], races: Vec<Vec<Run>>) -> Option<Vec<Run>> {
     let seeds = races.len();
-    let mut totals = vec![Run::default(); contenders.len()];
-    for runs in races {
+    let totals = races.into_iter().reduce(|mut totals, runs| {
         totals.iter_mut().zip(runs).for_each(|(total, run)| total.add(run));
+        totals
+    })?;
+    if seeds > 1 {
+        let calls = totals[0].calls.len();
+        println!("\nAll {seeds} seeds, {calls} calls\n\n{}", table(contenders, &totals));
     }
+    Some(totals)
+}
+
+/// Prints how the first contender stands against the targets.
+pub fn judge(contenders: &[Contender], totals: &[Run], troubled: bool) {
     let ours = &totals[0];
-    match seeds {
-        0 => return,
-        1 => {}
-        _ => println!(
-            "\nAll {seeds} seeds, {} calls\n\n{}",
-            ours.calls.len(),
-            table(contenders, &totals)
-        ),
-    }
-    let peers = contenders.iter().zip(&totals).filter(|(contender, _)| contender.peer);
+    let peers = contenders.iter().zip(totals).filter(|(contender, _)| contender.peer);
     let peers: Vec<_> = peers.map(|(_, run)| run).collect();
     let mut table = new_table(["Target", &contenders[0].name, "Limit", "Verdict"]);
     for (target, figure, limit, met) in targets(ours, &peers, troubled) {

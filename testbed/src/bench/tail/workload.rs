@@ -27,6 +27,9 @@ pub const TROUBLES: [(Trouble, Range<u64>); 5] = [
     (Trouble::Overload, 62..70),
 ];
 
+/// The tokens before a stall, in the first and the second half of that trouble.
+pub const STALLS_AFTER: [u32; 2] = [0, 10];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trouble {
     Prefill,
@@ -47,23 +50,28 @@ impl Trouble {
         }
     }
 
+    pub const fn competitors(self) -> Competitors {
+        let (count, input_tokens, output_tokens) = match self {
+            Self::Prefill => (3, 20_000, 32),
+            Self::Decode => (32, 16, 1000),
+            Self::Overload => (96, 500, 100),
+            Self::Stalls | Self::Restart => return Competitors::NONE,
+        };
+        Competitors { count, input_tokens, output_tokens }
+    }
+
     /// Puts `gpu` through this trouble for `length`.
     pub async fn befall(self, gpu: &Gpu, length: Duration) {
-        let others = |count, input_tokens, output_tokens| {
-            gpu.set_competitors(Competitors { count, input_tokens, output_tokens });
-        };
-        match self {
-            Self::Prefill => others(3, 20_000, 32),
-            Self::Decode => others(32, 16, 1000),
-            Self::Stalls => gpu.set_fault(Fault::Stall(0).for_share(0.5)),
-            Self::Restart => gpu.restart().await,
-            Self::Overload => others(96, 500, 100),
+        gpu.set_competitors(self.competitors());
+        if self == Self::Restart {
+            gpu.restart().await;
         }
-        tokio::time::sleep(length / 2).await;
-        if self == Self::Stalls {
-            gpu.set_fault(Fault::Stall(10).for_share(0.5));
+        for tokens in STALLS_AFTER {
+            if self == Self::Stalls {
+                gpu.set_fault(Fault::Stall(tokens).for_share(0.5));
+            }
+            tokio::time::sleep(length / 2).await;
         }
-        tokio::time::sleep(length / 2).await;
         gpu.set_competitors(Competitors::NONE);
         gpu.set_fault(Fault::None);
     }
