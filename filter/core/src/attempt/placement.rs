@@ -3,6 +3,7 @@
 use super::{Action, Attempt, Change, Phase, routes};
 use crate::config::BackendId;
 use crate::guard::{Asker, Guard};
+use crate::health::Report;
 use crate::names::{Choice, Outcome, Signal, header};
 use crate::routing::{self, Candidate, Plan, View};
 use crate::shared::ledger::Slot;
@@ -133,7 +134,7 @@ impl Attempt {
         Some(Action::Dispatch(changes))
     }
 
-    fn dispatch(&mut self, guard: &Guard, now: Instant, id: BackendId, slot: Slot) {
+    fn dispatch(&mut self, guard: &mut Guard, now: Instant, id: BackendId, slot: Slot) {
         self.waiting.stop(now);
         self.waiting.candidates = Vec::new();
         (self.backend, self.slot, self.phase) = (Some(id), Some(slot), Phase::Sent);
@@ -142,5 +143,6 @@ impl Attempt {
         self.own_first_token = backend.and_then(|it| it.settings.first_token);
         self.cold = backend.is_some_and(|it| it.health.copy().is_cold(now, it.settings.cold_after));
         self.estimate_input(guard);
+        self.report(guard, now, Report::Sent);
     }
 }

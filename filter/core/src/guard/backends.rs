@@ -164,7 +164,10 @@ impl Backend {
             let (mut news, was_loading) = (Vec::new(), all.loading.is_some());
             for (at, rule, witness, report) in &pending {
                 match *report {
-                    Report::Overdue { .. } | Report::Failed { .. } | Report::Throttled(_) => {}
+                    Report::Sent
+                    | Report::Overdue { .. }
+                    | Report::Failed { .. }
+                    | Report::Throttled(_) => {}
                     Report::Usage { estimated, reported } => all.learn_tokens(estimated, reported),
                     _ => all.last_active = all.last_active.max(Some(*at)),
                 }

@@ -74,35 +74,12 @@ impl Evidence {
     }
 
     /// Whether the trouble is not just one client's, while others are served well.
-    fn is_general(&self, now: Instant, served: &Served) -> bool {
+    pub fn is_general(&self, now: Instant, served: &Served) -> bool {
         self.only_source.is_none_or(|source| !served.other_than(now, source))
     }
 
     pub fn convinces(&self, now: Instant, served: &Served) -> bool {
         self.streams.len() == STREAMS && self.is_general(now, served)
-    }
-}
-
-/// How a backend has done since its traffic began to return.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Trial {
-    good: u32,
-    failed: u32,
-    failures: Evidence,
-}
-
-impl Trial {
-    pub fn pass(&mut self) {
-        self.good = self.good.saturating_add(1);
-    }
-
-    /// Says whether it is lost: by two failures or more, in a quarter of its attempts.
-    pub fn fail(&mut self, now: Instant, witness: Witness, served: &Served) -> bool {
-        self.failed = self.failed.saturating_add(1);
-        self.failures.add(now, witness);
-        self.failed > 1
-            && self.failed >= self.good.div_ceil(3)
-            && self.failures.is_general(now, served)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod baseline;
 mod evidence;
+mod failures;
 mod loading;
 mod signals;
 mod standing;
@@ -33,6 +34,8 @@ pub struct Witness {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Report {
+    /// An attempt has gone to the backend.
+    Sent,
     FirstToken {
         ms: f64,
         input_tokens: u64,

@@ -4,7 +4,8 @@ use core::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{ALPHA, Evidence, Ewma, Served, Trial};
+use super::evidence::{ALPHA, Ewma, Served};
+use super::failures::Failures;
 use super::signals::{Hearing, Limits, Timing};
 use super::{Report, Witness};
 use crate::config::LoadSignal;
@@ -58,10 +59,7 @@ pub struct Health {
     pub timing: Timing,
     timed: Option<Instant>,
     generation_ms: Ewma,
-    failures: Evidence,
-    trial: Trial,
-    /// Only a whole answer disproves failures in the middle of one.
-    failing_mid_stream: bool,
+    failures: Failures,
     paused_until: Instant,
     /// A rate limit may be one client's own, until a second client meets it too.
     paused_only_for: Option<u32>,
@@ -170,14 +168,14 @@ impl Health {
     pub fn is_routine(&self, limits: Limits<'_>, report: Report) -> bool {
         let timing = &self.timing;
         self.state == State::Healthy
-            && self.failures.since().is_none()
+            && self.failures.is_clear()
             && self.generation_ms.settled().is_some()
             && match report {
                 Report::FirstToken { ms, input_tokens, .. } => {
                     timing.first_token_is_good(limits, (ms, input_tokens))
                 }
                 Report::Gaps { sample, .. } => timing.gaps_are_good(limits, sample),
-                Report::Completed { .. } | Report::Usage { .. } => true,
+                Report::Sent | Report::Completed { .. } | Report::Usage { .. } => true,
                 Report::Overdue { .. } | Report::Failed { .. } | Report::Throttled(_) => false,
             }
     }
@@ -225,21 +223,19 @@ impl Health {
                 self.timed = Some(now);
                 let good = self.timing.gaps_are_good(limits, sample)
                     && good_start(&self.timing, first_token);
-                if !self.failing_mid_stream {
-                    self.clear_failures(witness);
+                if !self.failures.mid_stream {
+                    self.failures.note_success(witness);
                 }
-                let is_verdict = first && !self.failing_mid_stream;
+                let is_verdict = first && !self.failures.mid_stream;
                 (self.timing.hear_gaps(hearing, sample), (is_verdict || !good).then_some(good))
             }
             Report::Completed { generation_ms, first_token, judged } => {
                 self.generation_ms.add(generation_ms, ALPHA);
-                if current {
-                    self.trial.pass();
-                }
-                let is_verdict = !judged || self.failing_mid_stream;
-                self.clear_failures(witness);
+                let is_verdict = !judged || self.failures.mid_stream;
+                self.failures.note_success(witness);
                 (None, is_verdict.then(|| good_start(&self.timing, first_token)))
             }
+            Report::Sent => return self.failures.note_attempt(now),
             Report::Usage { .. } => return,
             Report::Failed { .. } | Report::Throttled(_)
                 if !limits.routing.uses(LoadSignal::Failures) =>
@@ -247,11 +243,9 @@ impl Health {
                 return;
             }
             Report::Failed { mid_stream } => {
-                self.failures.add(now, witness);
-                self.failing_mid_stream |= mid_stream;
-                let on_trial = current && matches!(self.state, State::Returning { .. });
-                let relapsed = on_trial && self.trial.fail(now, witness, &served);
-                let failing = relapsed || self.failures.convinces(now, &served);
+                self.failures.mid_stream |= mid_stream;
+                let returning = current && matches!(self.state, State::Returning { .. });
+                let failing = self.failures.add(now, witness, &served, returning);
                 (failing.then_some(Signal::Failures), Some(false))
             }
             Report::Throttled(wait) => {
@@ -280,14 +274,6 @@ impl Health {
         {
             self.timing.forget_baselines();
             self.since = now;
-        }
-    }
-
-    /// A success counts against failures only if it set out after they began.
-    fn clear_failures(&mut self, witness: Witness) {
-        if self.failures.since().is_none_or(|since| witness.dispatched >= since) {
-            self.failures.clear();
-            self.failing_mid_stream = false;
         }
     }
 
@@ -327,7 +313,8 @@ impl Health {
     }
 
     fn enter(&mut self, now: Instant, state: State) {
-        (self.state, self.since, self.trial) = (state, now, Trial::default());
+        (self.state, self.since) = (state, now);
+        self.failures.forget_relapses();
         self.timing.close_case();
     }
 }

@@ -255,3 +255,25 @@ fn a_backend_that_was_jittery_and_is_now_evenly_slower_is_relearned() {
     sim.play("a", [Script::answers(100, 60)]).traffic(&Ask::chat(), 400, 1000);
     assert_eq!(sim.health("a").state, "healthy");
 }
+
+/// Failures are known at once and successes only later, so at volume any three look like a row.
+#[test]
+fn two_failures_in_a_hundred_are_no_outage_at_any_volume() {
+    let stops = Script::opens().wait(100).token().gaps(5, &[20]).wait(60_000).finish();
+    for (fault, every_ms) in [(Script::fails(), 2), (Script::fails(), 20), (stops, 5)] {
+        let mut sim = warm(json!({}));
+        let script = |call| if call % 50 == 49 { fault.clone() } else { Script::answers(250, 30) };
+        let calls = sim.play("a", (0..400).map(script)).traffic(&Ask::chat(), 400, every_ms);
+        let moved =
+            calls.iter().filter(|call| call.timelines[0].signal.as_deref() == Some("failures"));
+        assert_eq!(moved.count(), 0, "a call every {every_ms} ms");
+    }
+}
+
+#[test]
+fn an_outage_at_200_calls_a_second_is_seen_within_45_calls() {
+    let mut sim = Sim::new(json!({}));
+    let script = |call| if call < 1000 { Script::healthy() } else { Script::fails() };
+    let calls = sim.play("a", (0..1001).map(script)).traffic(&Ask::chat(), 1200, 5);
+    assert!((1003..=1045).contains(&sent_to("a", calls)), "{}", sent_to("a", calls));
+}
