@@ -56,8 +56,19 @@ impl Stream {
     }
 
     fn send_refusal(&mut self) {
-        if let Relay::Refusing(refusal) = core::mem::take(&mut self.relay) {
-            self.reply(&refusal.reply);
+        if let Some(reply) = self.take_refusal() {
+            self.reply(&reply);
+        }
+    }
+
+    /// The reply that waits, if one does.
+    pub fn take_refusal(&mut self) -> Option<Reply> {
+        match core::mem::take(&mut self.relay) {
+            Relay::Refusing(refusal) => Some(refusal.reply),
+            other => {
+                self.relay = other;
+                None
+            }
         }
     }
 }

@@ -56,9 +56,9 @@ fn change(changes: &[Change]) {
 
 impl Stream {
     pub fn response_headers(&mut self, around: &mut Surroundings, end: bool) -> Flow {
-        if matches!(self.relay, Relay::Refusing(_)) {
-            // Envoy has answered first.
-            self.relay = Relay::Replied(None);
+        if let Some(reply) = self.take_refusal() {
+            // Envoy has answered first, as with a 413 when one read of the upload is over its limit.
+            self.rewrite(reply, end);
         }
         if matches!(self.relay, Relay::Replied(_)) {
             return Flow::Continue;

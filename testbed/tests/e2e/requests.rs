@@ -133,18 +133,18 @@ async fn other_traffic_passes_untimed_unqueued_and_unchanged() {
 }
 
 /// Sends a request that is refused for its headers, with `sent` bytes of the `declared` body, and
-/// only then reads. Gives the status line.
-async fn refused_upload(rig: &Rig, declared: usize, sent: usize) -> String {
+/// only then reads. Says whether all could be sent, and gives the status line.
+async fn refused_upload(rig: &Rig, declared: usize, sent: usize) -> (bool, String) {
     let head = format!(
         "POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n{}: nonsense\r\ncontent-length: {declared}\r\n\r\n",
         header::BUDGET,
     );
     let address = rig.envoy.url().trim_start_matches("http://");
     let mut connection = BufReader::new(TcpStream::connect(address).await.unwrap());
-    connection.write_all(&[head.into_bytes(), vec![b' '; sent]].concat()).await.unwrap();
+    let written = connection.write_all(&[head.into_bytes(), vec![b' '; sent]].concat()).await;
     let mut status = String::new();
     connection.read_line(&mut status).await.unwrap();
-    status
+    (written.is_ok(), status)
 }
 
 #[tokio::test]
@@ -153,8 +153,12 @@ async fn a_client_that_reads_only_after_its_upload_gets_its_refusal() {
         // Without and with a reason to hold the body.
         for config in [json!({}), json!({"max_output_tokens": 100})] {
             let rig = Scenario::new(healthy()).setup(setup).config(config).alone().start().await;
+            // In one hop, one large read ends the upload on Envoy 1.36, but the reply is still ours.
+            let server = rig.envoy.admin("/server_info").await.unwrap();
+            let may_reset = setup == Setup::Held && server.contains("/1.36.");
             for _ in 0..3 {
-                let status = refused_upload(&rig, 20 << 20, 20 << 20).await;
+                let (uploaded, status) = refused_upload(&rig, 20 << 20, 20 << 20).await;
+                assert!(uploaded || may_reset, "{setup:?}");
                 assert_eq!(status, "HTTP/1.1 400 Bad Request\r\n", "{setup:?}");
             }
             assert!(rig.a.requests().is_empty());
@@ -167,7 +171,7 @@ async fn a_refusal_does_not_wait_for_an_upload_that_has_stopped() {
     for setup in Setup::GUARDED {
         let rig = Scenario::new(healthy()).setup(setup).start().await;
         let began = Instant::now();
-        assert_eq!(refused_upload(&rig, 20 << 20, 100).await, "HTTP/1.1 400 Bad Request\r\n");
+        assert_eq!(refused_upload(&rig, 20 << 20, 100).await.1, "HTTP/1.1 400 Bad Request\r\n");
         assert_took(began.elapsed(), if setup.holds_headers() { ms(400) } else { ms(0) });
     }
 }

@@ -115,7 +115,8 @@ fn usual_config(setup: Setup) -> Value {
     json!({
         "status_path": rig::STATUS_PATH,
         "backends": {"a": {}, "b": {}},
-        "routing": {"prefer": ["a"], "fallback": ["b"]},
+        // The scripts' jitter is far above this CV, and too close to the default for a busy machine.
+        "routing": {"prefer": ["a"], "fallback": ["b"], "max_observed_cv": 0.5},
         "deadlines": {"first_token": spell(FIRST_TOKEN), "stall": spell(STALL), "total": "30s"},
         "retry": {"max_attempts": if setup == Setup::TwoHops { 3 } else { 1 }},
     })
