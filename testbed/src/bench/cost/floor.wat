@@ -78,7 +78,7 @@
     (call $label (i32.const 2) (i32.const 128) (i32.const 13))
     ;; An answer that is whole already, ending in "[DONE]\n\n", needs no pause.
     (if (i32.or (local.get $end)
-          (i64.eq (i64.load offset=0x1fff8 (local.get $size)) (i64.const 0x0a0a5d454e4f445b)))
+          (i64.eq (i64.load offset=131064 (local.get $size)) (i64.const 0x0a0a5d454e4f445b)))
       (then (return (i32.const 0))))
     (i32.store8 (call $state (local.get $stream)) (i32.const 2))
     (if (i32.eqz (i32.load (i32.const 32))) (then
