@@ -40,7 +40,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // The second attempt meets whatever the first has left in the shared state.
     for id in 1..3 {
         let now = Instant::from_millis(1000 * u64::from(id));
-        let Some(mut attempt) = Attempt::open(guard, id, now, || 1_700_000_000_000, &headers) else {
+        let Some(mut attempt) = Attempt::open(guard, id, now, || 1_700_000_000_000, &headers)
+        else {
             return;
         };
         attempt.request_body(guard, now, br#"{"stream":true}"#, true);
