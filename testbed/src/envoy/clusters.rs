@@ -87,10 +87,22 @@ fn inner(spec: &Spec) -> Value {
                      streams. Clients that give up must not cause that here.",
         "common_http_protocol_options": { "max_requests_per_connection": 200 },
         "# http2": "HTTP/2 needs less memory here than HTTP/1.1.",
-        "explicit_http_config": { "http2_protocol_options": http2_windows(spec.buffer_limit) },
+        "explicit_http_config": { "http2_protocol_options": shared_http2(spec.buffer_limit) },
     });
     extend(&mut cluster, protocol(options));
     cluster
+}
+
+/// HTTP/2 on a connection that carries the calls of many clients, for either of its ends.
+pub(crate) fn shared_http2(stream_window: u32) -> Value {
+    let mut options = http2_windows(stream_window);
+    let isolate = json!({
+        "# invalid": "Calls share this connection. Without this, one invalid request or reply closes it \
+                      and cuts them all.",
+        "override_stream_error_on_invalid_http_message": true,
+    });
+    extend(&mut options, isolate);
+    options
 }
 
 fn cluster(name: &str, endpoint: Value) -> Value {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
 use super::bootstrap::{FRONT, INNER, extension, socket};
-use super::clusters::http2_windows;
+use super::clusters::{http2_windows, shared_http2};
 use super::document::extend;
 use super::{OnFailure, Setup, Spec, routes};
 
@@ -29,6 +29,7 @@ pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
         return Ok(vec![front(spec, to_backends)]);
     }
 
+    to_backends["http2_protocol_options"] = shared_http2(spec.buffer_limit);
     if spec.parsed_config().is_some_and(|config| config.has_front_hop()) {
         extend(&mut to_backends, mark_held_resets());
     }

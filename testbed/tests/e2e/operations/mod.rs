@@ -3,4 +3,5 @@
 mod aborts;
 mod failure;
 mod live;
+mod odd_messages;
 mod updates;
