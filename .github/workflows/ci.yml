@@ -15,6 +15,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The tests build the last release from the history.
+          fetch-depth: 0
       - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends prometheus shellcheck skopeo
       - run: bash .ci/run
 
