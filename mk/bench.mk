@@ -17,7 +17,7 @@ bench-floor: build $(TARGET_DIR)/floor.wasm ## Measure what Envoy alone charges 
 	TOKENCLOCK_WASM=$(TARGET_DIR)/floor.wasm $(BENCH) cost tokens first-token prompt memory $(ARGS)
 
 # The assembler also validates it.
-$(TARGET_DIR)/floor.wasm: testbed/src/bench/cost/floor.wat
+$(TARGET_DIR)/floor.wasm: testbed/src/lab/bench/cost/floor.wat
 	@mk/need.sh wasm-as binaryen
 	@mkdir -p $(@D)
 	wasm-as $< --output $@

@@ -1,15 +1,19 @@
 //! The testbed: everything that runs, measures and explains the filter.
+//!
+//! | Folder | For | Commands |
+//! |---|---|---|
+//! | `deploy` | Putting the filter in front of real servers | `generate`, `check`, `up`, `status` |
+//! | `diagnose` | Finding out why a server is slow | `probe`, `report` |
+//! | `lab` | Trying the filter on mock servers | `mock`, `demo`, `bench`, and the tests |
+//!
+//! `lab` builds on the other two, and they use nothing of it. The folders are private: `released`
+//! gives the public paths.
 
-pub mod bench;
-pub mod check;
-pub mod client;
-pub mod demo;
+mod deploy;
+mod diagnose;
 pub mod document;
-pub mod envoy;
-pub mod generate;
 pub mod http;
-pub mod mock;
-pub mod probe;
-pub mod report;
-pub mod status;
-pub mod up;
+mod lab;
+mod released;
+
+pub use released::*;

@@ -1,0 +1,82 @@
+//! Finds the filter's configuration in the files that people keep it in.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use tokenclock_core::config::Config;
+
+use super::envoy::plugin_configuration;
+use crate::deploy::deployment::Deployment;
+use crate::document::{self, Document};
+
+pub fn read(path: &Path) -> Result<Config> {
+    let document = Document::read(path)?;
+    let values = document.values()?;
+    if values.is_empty() {
+        // Valid, but also what a failed export leaves.
+        eprintln!("warning: {} is empty, so these are the defaults", document::name(path));
+    }
+    if values.iter().any(|value| value["apiVersion"].is_string()) {
+        return in_manifests(&values);
+    }
+    let value = document.value()?;
+    let is_envoy = ["static_resources", "staticResources", "dynamic_resources", "configs"];
+    ensure!(
+        is_envoy.iter().all(|key| value[key].is_null()),
+        "this is Envoy's configuration; check it with --envoy"
+    );
+    let mut backends = value["backends"].as_object().into_iter().flatten();
+    if backends.any(|(_, backend)| !backend["url"].is_null()) {
+        return parse(&Deployment::from_value(value)?.config);
+    }
+    // The filter gets JSON as it is written, with any key that is given twice.
+    if document.is_json { Ok(Config::parse(document.text.as_bytes())?) } else { parse(&value) }
+}
+
+fn parse(value: &Value) -> Result<Config> {
+    Ok(Config::parse(value.to_string().as_bytes())?)
+}
+
+fn in_manifests(resources: &[Value]) -> Result<Config> {
+    // `kubectl get -o yaml` wraps several resources in a list.
+    let resources = resources.iter().flat_map(|resource| match resource["items"].as_array() {
+        Some(items) => items.as_slice(),
+        None => std::slice::from_ref(resource),
+    });
+    let mut plugins: Vec<_> = resources.flat_map(plugins).collect();
+    if plugins.len() > 1 {
+        plugins.retain(|(_, plugin, _)| plugin.to_string().contains("tokenclock"));
+    }
+    match &plugins[..] {
+        [(resource, _, json)] => {
+            let kind = resource["kind"].as_str().unwrap_or_default();
+            let name = resource["metadata"]["name"].as_str().unwrap_or_default();
+            let json = json.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
+            Config::parse(json.as_bytes()).with_context(|| format!("{kind} {name}"))
+        }
+        [] => bail!(
+            "no WasmPlugin, TrafficExtension, EnvoyFilter or EnvoyExtensionPolicy here has the filter"
+        ),
+        several => bail!("{} resources here have the filter; check one at a time", several.len()),
+    }
+}
+
+/// Each wasm plugin of a resource: the resource, the plugin, and the JSON that the plugin gets.
+fn plugins(resource: &Value) -> Vec<(&Value, &Value, Result<String>)> {
+    let spec = &resource["spec"];
+    let list = |key| spec[key].as_array().into_iter().flatten();
+    let inline = |plugin, config: &Value| (resource, plugin, Ok(config.to_string()));
+    match resource["kind"].as_str().unwrap_or_default() {
+        "WasmPlugin" => vec![inline(resource, &spec["pluginConfig"])],
+        "TrafficExtension" if spec["wasm"].is_object() => {
+            vec![inline(resource, &spec["wasm"]["pluginConfig"])]
+        }
+        "EnvoyExtensionPolicy" => list("wasm").map(|wasm| inline(wasm, &wasm["config"])).collect(),
+        "EnvoyFilter" => list("configPatches")
+            .map(|patch| &patch["patch"]["value"])
+            .filter_map(|filter| Some((resource, filter, plugin_configuration(filter)?)))
+            .collect(),
+        _ => Vec::new(),
+    }
+}

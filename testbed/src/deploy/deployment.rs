@@ -1,0 +1,190 @@
+//! The one file of backends and budgets that `generate` and `up` read.
+//!
+//! It is the filter's configuration, in JSON or YAML, with more keys: each backend says how it is
+//! reached (see [`Backend`]), and `proxy` and `mesh` say where the filter runs.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use tokenclock_core::config::Config;
+
+use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup};
+
+/// With two hops, unless the file says otherwise.
+const DEFAULT_ATTEMPTS: u32 = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Deployment {
+    /// In the file's order, but with the first preferred backend first.
+    pub backends: Vec<Backend>,
+    /// The keys that are the filter's. Use [`Deployment::config_for`] to get what it should run.
+    pub config: Value,
+    pub proxy: Proxy,
+    /// Settings for Istio and Envoy Gateway, which their generators read; `null` if there are none.
+    pub mesh: Value,
+}
+
+/// Settings for plain Envoy.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Proxy {
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    /// Where Envoy finds the filter's module.
+    pub module: PathBuf,
+    pub on_failure: OnFailure,
+}
+
+impl Default for Proxy {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 10_000).into(),
+            admin: ([127, 0, 0, 1], 9901).into(),
+            module: "/etc/envoy/tokenclock.wasm".into(),
+            on_failure: OnFailure::default(),
+        }
+    }
+}
+
+impl Deployment {
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::from_value(crate::document::read(path)?).with_context(|| crate::document::name(path))
+    }
+
+    /// Without `routing`, the first of several backends is preferred and the others are its fallbacks.
+    pub fn from_value(file: Value) -> Result<Self> {
+        let Value::Object(mut config) = file else { bail!("expected an object with `backends`") };
+        let proxy =
+            config.shift_remove("proxy").map(|proxy| section("proxy", proxy)).transpose()?;
+        let mesh = config.shift_remove("mesh").unwrap_or_default();
+        let mut backends = take_backends(&mut config)?;
+        let names: Vec<_> = backends.iter().map(|backend| backend.name.clone()).collect();
+
+        let mut config = Value::Object(config);
+        let routable = config["routing"].is_null() || config["routing"].is_object();
+        let unrouted =
+            config["routing"]["prefer"].is_null() && config["routing"]["fallback"].is_null();
+        if names.len() > 1 && routable && unrouted {
+            config["routing"]["prefer"] = json!(names[..1]);
+            config["routing"]["fallback"] = json!(names[1..]);
+        }
+        parse(&config)?;
+        backends.sort_by_key(|backend| config["routing"]["prefer"][0] != backend.name);
+        Ok(Self { backends, config, proxy: proxy.unwrap_or_default(), mesh })
+    }
+
+    /// The filter's configuration for a set-up. Only two hops can retry, and the filter trusts the
+    /// front hop's headers wherever `max_attempts` is above 1, so the other set-ups go without it.
+    pub fn config_for(&self, setup: impl Into<Setup>) -> Value {
+        let mut config = self.config.clone();
+        if setup.into() == Setup::TwoHops {
+            if config["retry"]["max_attempts"].is_null() {
+                config["retry"]["max_attempts"] = json!(DEFAULT_ATTEMPTS);
+            }
+            return config;
+        }
+        let remove_retry =
+            |level: &mut Value| level.as_object_mut().map(|keys| keys.shift_remove("retry"));
+        remove_retry(&mut config);
+        for rule in config.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten() {
+            remove_retry(rule);
+        }
+        config
+    }
+
+    /// What the file asks for and the set-up cannot do.
+    pub fn warnings(&self, setup: impl Into<Setup>) -> Vec<String> {
+        let setup = setup.into();
+        let retries = levels(&self.config)
+            .filter(|(_, level)| setup != Setup::TwoHops && !level["retry"].is_null());
+        let mut warnings: Vec<_> = retries
+            .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
+            .collect();
+        if let (false, Ok(config)) = (setup.holds_headers(), parse(&self.config_for(setup))) {
+            let keys = config.needs_held_headers().into_iter();
+            warnings.extend(
+                keys.map(|key| format!("{key} needs held headers, which the drop-in set-up lacks")),
+            );
+        }
+        warnings
+    }
+
+    /// Prints the [warnings](Self::warnings).
+    pub fn warn(&self, setup: impl Into<Setup>) {
+        self.warnings(setup).iter().for_each(|warning| eprintln!("warning: {warning}"));
+    }
+
+    /// The proxy for plain Envoy.
+    pub(crate) fn settings(&self, setup: Setup) -> Result<ProxySettings> {
+        let config = self.config_for(setup);
+        let buffer_limit = i32::try_from(parse(&config)?.buffer_limit);
+        Ok(ProxySettings {
+            setup,
+            backends: self.backends.clone(),
+            config,
+            buffer_limit: buffer_limit
+                .ok()
+                .context("buffer_limit: Envoy needs less than 2GiB")?
+                .unsigned_abs(),
+            module: Some(self.proxy.module.clone()),
+            on_failure: self.proxy.on_failure,
+            listen: self.proxy.listen,
+            admin: self.proxy.admin,
+            ca_file: ProxySettings::USUAL_CA_FILE.into(),
+        })
+    }
+}
+
+/// Reads one part of the file. An error names the key's path.
+pub fn section<T: DeserializeOwned>(path: &str, value: Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        match error.path().to_string().as_str() {
+            "." => anyhow::anyhow!("{path}: {}", error.inner()),
+            key => anyhow::anyhow!("{path}.{key}: {}", error.inner()),
+        }
+    })
+}
+
+fn parse(config: &Value) -> Result<Config> {
+    Config::parse(config.to_string().as_bytes()).map_err(|error| {
+        let message = error.to_string();
+        // The filter lists only the keys that it knows.
+        if message.starts_with("backends.") && message.contains("expected one of: max_concurrent") {
+            return anyhow::anyhow!("{message}, {}", Backend::KEYS.join(", "));
+        }
+        error.into()
+    })
+}
+
+/// Moves Envoy's keys out of each backend, and leaves the filter's.
+fn take_backends(config: &mut Map<String, Value>) -> Result<Vec<Backend>> {
+    let listed = config
+        .get_mut("backends")
+        .and_then(Value::as_object_mut)
+        .filter(|listed| !listed.is_empty());
+    let listed = listed
+        .context("backends: expected at least one, such as `a: { url: http://127.0.0.1:8000 }`")?;
+    let take = |(name, settings): (&String, &mut Value)| {
+        let path = format!("backends.{name}");
+        let settings = settings
+            .as_object_mut()
+            .with_context(|| format!("{path}: expected an object with a `url`"))?;
+        let envoy_keys =
+            Backend::KEYS.iter().filter_map(|key| settings.shift_remove_entry(*key)).collect();
+        let backend = Backend { name: name.clone(), ..section(&path, envoy_keys)? };
+        backend.address()?;
+        Ok(backend)
+    };
+    listed.iter_mut().map(take).collect()
+}
+
+/// The top level and each rule, with the start of their keys' paths.
+fn levels(config: &Value) -> impl Iterator<Item = (String, &Value)> {
+    let rules = config["rules"].as_array().into_iter().flatten().enumerate();
+    std::iter::once((String::new(), config))
+        .chain(rules.map(|(index, rule)| (format!("rules[{index}]."), rule)))
+}

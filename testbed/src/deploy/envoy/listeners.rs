@@ -1,0 +1,180 @@
+//! The listener that clients connect to and, with two hops, the internal one behind it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokenclock_core::names::header;
+
+use super::bootstrap::{FRONT, INNER, extension, socket};
+use super::clusters::{http2_windows, shared_http2};
+use super::document::extend;
+use super::{OnFailure, ProxySettings, Setup, routes};
+
+/// A reload may raise `total` this far without a change to the listener.
+const LONG_TOTAL: Duration = Duration::from_secs(3600);
+/// The request headers that only the filter and the front hop may set.
+pub const RESERVED_HEADERS: [&str; 4] =
+    [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
+pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
+
+pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
+    let unguarded_marks = proxy.setup == Setup::TwoHops && proxy.on_failure == OnFailure::Open;
+    let filters =
+        vec![filter, router(if unguarded_marks { strip_backend_marks() } else { json!({}) })];
+    let mut to_backends = manager(proxy, filters, routes::to_backends(proxy)?);
+    to_backends["access_log"] = access_logs();
+    if proxy.setup != Setup::TwoHops {
+        return Ok(vec![front(proxy, to_backends)]);
+    }
+
+    to_backends["http2_protocol_options"] = shared_http2(proxy.buffer_limit);
+    if proxy.parsed_config().is_some_and(|config| config.has_front_hop()) {
+        extend(&mut to_backends, mark_held_resets());
+    }
+    let place = json!({
+        "#": "The second hop: each attempt passes the filter here. It has no port.",
+        "name": INNER,
+        "internal_listener": {},
+    });
+    Ok(vec![
+        front(proxy, manager(proxy, vec![router(json!({}))], routes::to_inner())),
+        listener(proxy, place, to_backends),
+    ])
+}
+
+fn front(proxy: &ProxySettings, mut manager: Value) -> Value {
+    extend(&mut manager, prompt_close());
+    extend(&mut manager, strip_headers(&RESERVED_HEADERS));
+    listener(proxy, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
+}
+
+pub fn prompt_close() -> Value {
+    json!({
+        "# close": "Otherwise an HTTP/1.1 client learns of a reset only a second later.",
+        "delayed_close_timeout": "0s",
+    })
+}
+
+fn listener(proxy: &ProxySettings, mut listener: Value, manager: Value) -> Value {
+    let mut named = json!({ "stat_prefix": listener["name"] });
+    extend(&mut named, manager);
+    let message = "filters.network.http_connection_manager.v3.HttpConnectionManager";
+    let chain = json!({
+        "# limit": "The filter holds requests and events below this limit. Keep its `buffer_limit` equal.",
+        "per_connection_buffer_limit_bytes": proxy.buffer_limit,
+        "filter_chains": [{ "filters": [extension("envoy.filters.network.http_connection_manager", message, named)] }],
+    });
+    extend(&mut listener, chain);
+    listener
+}
+
+fn router(settings: Value) -> Value {
+    extension("envoy.filters.http.router", "filters.http.router.v3.Router", settings)
+}
+
+/// A route's `response_headers_to_remove` would take the filter's own marks too.
+fn strip_backend_marks() -> Value {
+    let mutations = json!({ "mutations": { "response_mutations": [{ "remove": header::RETRY }] } });
+    json!({
+        "#": "No backend may ask for a retry, even while the filter is down.",
+        "upstream_http_filters": [
+            extension("envoy.filters.http.header_mutation", "filters.http.header_mutation.v3.HeaderMutation", mutations),
+            extension("envoy.filters.http.upstream_codec", "filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
+        ],
+    })
+}
+
+fn manager(proxy: &ProxySettings, filters: Vec<Value>, virtual_host: Value) -> Value {
+    let mut manager =
+        json!({ "http_filters": filters, "route_config": { "virtual_hosts": [virtual_host] } });
+    extend(&mut manager, stream_limits(proxy));
+    manager
+}
+
+pub fn idle_timeout(proxy: &ProxySettings) -> String {
+    let rules = proxy.parsed_config().map(|config| config.rules).unwrap_or_default();
+    let totals = rules.iter().map(|rule| rule.deadlines.total);
+    let longest = totals.fold(LONG_TOTAL, Duration::max);
+    format!("{}s", longest.as_secs().saturating_add(60))
+}
+
+pub fn stream_limits(proxy: &ProxySettings) -> Value {
+    json!({
+        "# idle": "Longer than any `total`. Envoy's default of 5 minutes would cut a call before its deadline.",
+        "stream_idle_timeout": idle_timeout(proxy),
+        "# window": "Over HTTP/2 the stream window is the buffer limit.",
+        "http2_protocol_options": http2_windows(proxy.buffer_limit),
+    })
+}
+
+pub fn strip_headers(names: &[&str]) -> Value {
+    let mutations: Vec<_> = names.iter().map(|name| json!({ "remove": name })).collect();
+    json!({
+        "# strip": "No client may pick a backend or pose as the front hop, even while the filter is down. \
+                    Envoy removes x-envoy-retry-on and its kin by itself.",
+        "early_header_mutation_extensions": [extension(
+            "envoy.http.early_header_mutation.header_mutation",
+            "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+            json!({ "mutations": mutations }),
+        )],
+    })
+}
+
+/// Only a reply that replaces held headers is marked. Any other passes the filter, or else the filter
+/// is down and nothing would end the retries.
+pub fn mark_held_resets() -> Value {
+    let expression = "response.code_details.startsWith('upstream_reset_after_response_started')";
+    let held_reset = extension(
+        "envoy.access_loggers.extension_filters.cel",
+        "access_loggers.filters.cel.v3.ExpressionFilter",
+        json!({ "expression": expression }),
+    );
+    let early_attempt =
+        json!({ "name": header::ENVOY_ATTEMPT_COUNT, "range_match": { "start": 1, "end": 17 } });
+    json!({
+        "# mark": "When a backend resets while its headers are held, Envoy's own reply bypasses the filter. \
+                   Mark it, so that the next pass can decide.",
+        "local_reply_config": { "mappers": [{
+            "filter": { "and_filter": { "filters": [
+                { "header_filter": { "header": early_attempt } },
+                { "extension_filter": held_reset },
+            ] } },
+            "headers_to_add": [routes::set_header(header::RETRY, "reset")],
+        }] },
+    })
+}
+
+pub fn access_logs() -> Value {
+    let line = |format: &str| {
+        let source = json!({ "inline_string": format });
+        json!({ "log_format": { "omit_empty_values": true, "text_format_source": source } })
+    };
+    let mut failures = json!({
+        "#": "Why Envoy could not reach a backend, on standard error.",
+        "filter": { "response_flag_filter": { "flags": ["UF", "UH", "UO", "UC", "UR", "UPE"] } },
+    });
+    let why = "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n";
+    extend(
+        &mut failures,
+        extension(
+            "envoy.access_loggers.stderr",
+            "access_loggers.stream.v3.StderrAccessLog",
+            line(why),
+        ),
+    );
+    let mut timelines = json!({
+        "#": "One line of JSON for each attempt, on standard output; `tokenclock report` reads them. \
+              Other requests leave an empty line.",
+    });
+    let timeline = line(TIMELINE_FORMAT);
+    extend(
+        &mut timelines,
+        extension(
+            "envoy.access_loggers.stdout",
+            "access_loggers.stream.v3.StdoutAccessLog",
+            timeline,
+        ),
+    );
+    json!([timelines, failures])
+}

@@ -1,0 +1,20 @@
+//! The filter's wasm module.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// A bootstrap run by [`RunningEnvoy`](super::RunningEnvoy) finds the module under this relative path.
+pub const FILE_NAME: &str = "tokenclock.wasm";
+
+static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tokenclock.wasm"));
+
+/// The module that `TOKENCLOCK_WASM` names, else the one that this program carries.
+pub fn bytes() -> Result<Cow<'static, [u8]>> {
+    let Some(path) = super::binary::variable("TOKENCLOCK_WASM").map(PathBuf::from) else {
+        return Ok(CARRIED.into());
+    };
+    let read = std::fs::read(&path);
+    Ok(read.with_context(|| format!("cannot read TOKENCLOCK_WASM, {}", path.display()))?.into())
+}

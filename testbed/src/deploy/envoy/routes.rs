@@ -1,0 +1,100 @@
+//! The routes to the backends, and the front hop's route to the filter.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokenclock_core::names::header;
+
+use super::bootstrap::INNER;
+use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings};
+
+/// What the front hop stamps on a call, as Envoy's format strings.
+pub const CALL_HEADERS: [(&str, &str); 2] =
+    [(header::CALL, "%UNIQUE_ID%"), (header::START, "%START_TIME(%s%3f)%")];
+/// The front hop's retry count.
+pub const RETRIES: u32 = 10_000;
+/// The routes' buffer limit: the largest request body that the front hop can send again.
+pub const BODY_LIMIT: u32 = 32 << 20;
+
+/// The virtual host behind the filter.
+pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
+    let mut routes = Vec::new();
+    for backend in &proxy.backends[1..] {
+        let named = json!({ "name": header::BACKEND, "string_match": { "exact": backend.name } });
+        routes.push(to_backend(
+            proxy,
+            backend,
+            json!({ "match": { "prefix": "/", "headers": [named] } }),
+        )?);
+    }
+    let rest = json!({
+        "#": "The first backend also serves what the filter does not route, such as GET /v1/models.",
+        "match": { "prefix": "/" },
+    });
+    routes.push(to_backend(proxy, &proxy.backends[0], rest)?);
+    Ok(json!({
+        "name": "backends",
+        "domains": ["*"],
+        "#": "The filter names its choice in a header. Route timeouts are off: it has the deadlines.",
+        "routes": routes,
+    }))
+}
+
+fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Result<Value> {
+    let address = backend.address()?;
+    let mut action = json!({ "cluster": backend.name, "timeout": "0s", "host_rewrite_literal": address.authority });
+    if !address.path_prefix.is_empty() {
+        action["prefix_rewrite"] = json!(format!("{}/", address.path_prefix));
+    }
+    route["route"] = action;
+    // Whoever lowers the listener's limit wants no more buffered than that.
+    if proxy.buffer_limit >= DEFAULT_BUFFER_LIMIT {
+        route["# room"] =
+            json!("One large read on top of what the filter holds must not end in a 413 or a 500.");
+        route["request_body_buffer_limit"] = json!(BODY_LIMIT.max(proxy.buffer_limit));
+    }
+
+    if !backend.headers_to_remove().is_empty() {
+        route["# key"] =
+            json!("This backend gets its own key, from Envoy's environment, and not the client's.");
+        route["request_headers_to_remove"] = json!(backend.headers_to_remove());
+    }
+    let headers = backend.header_formats();
+    if !headers.is_empty() {
+        route["request_headers_to_add"] =
+            headers.iter().map(|(name, format)| set_header(name, format)).collect();
+    }
+    Ok(route)
+}
+
+/// The virtual host of the front hop.
+pub fn to_inner() -> Value {
+    json!({
+        "name": "front",
+        "domains": ["*"],
+        "include_request_attempt_count": true,
+        "routes": [{
+            "match": { "prefix": "/" },
+            "route": {
+                "cluster": INNER,
+                "timeout": "0s",
+                "#": "The filter decides whether, when and where to retry, and asks for it with this header. \
+                      The count is high because each poll of a loading model is one more pass.",
+                "retry_policy": {
+                    "retry_on": "retriable-headers",
+                    "retriable_headers": [{ "name": header::RETRY, "present_match": true }],
+                    "num_retries": RETRIES,
+                    "retry_back_off": { "base_interval": "0.001s", "max_interval": "0.001s" },
+                },
+            },
+            "# body": "A larger request is served, but never retried.",
+            "request_body_buffer_limit": BODY_LIMIT,
+            "# call": "These tie the attempts of a call together.",
+            "request_headers_to_add": CALL_HEADERS.map(|(name, format)| set_header(name, format)),
+            "response_headers_to_remove": [header::RETRY],
+        }],
+    })
+}
+
+pub fn set_header(name: &str, format: &str) -> Value {
+    json!({ "header": { "key": name, "value": format }, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD" })
+}

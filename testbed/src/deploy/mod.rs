@@ -1,0 +1,8 @@
+//! Putting the filter in front of real servers.
+
+pub mod check;
+pub mod deployment;
+pub mod envoy;
+pub mod generate;
+pub mod status;
+pub mod up;

@@ -1,0 +1,138 @@
+//! What `up` prints.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use tokenclock_core::names::{Choice, Mode, Verdict};
+use tokenclock_core::timeline::Timeline;
+
+use crate::deploy::envoy::{ProxySettings, RunningEnvoy};
+
+pub fn greeting(proxy: &ProxySettings, envoy: &RunningEnvoy) -> String {
+    let url = envoy.url();
+    let mut text = format!(
+        "Listening on {url} ({}). Give OpenAI clients the base URL {url}/v1\n",
+        proxy.setup.as_str()
+    );
+    for backend in &proxy.backends {
+        let lists = |list: &&str| {
+            proxy.config["routing"][list]
+                .as_array()
+                .is_some_and(|names| names.contains(&backend.name.as_str().into()))
+        };
+        let role = ["prefer", "fallback"].into_iter().find(lists).unwrap_or("backend");
+        text += &format!("  {role:<9} {} = {}\n", backend.name, backend.url);
+    }
+    let status_path = proxy.config["status_path"].as_str().unwrap_or_default();
+    text += &format!(
+        "  status    {url}{status_path}\n  metrics   {}/stats/prometheus\n",
+        envoy.admin_url()
+    );
+    text + "A line follows for each attempt; times of day are UTC. Ctrl-C stops.\n"
+}
+
+/// One attempt: when it ended, where and how, then the figures that it has.
+pub fn attempt(timeline: &Timeline) -> String {
+    let ended_ms = timeline.start_unix_ms.unwrap_or(0) + timeline.total_ms.unwrap_or(0.0) as u64;
+    let ended =
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ended_ms)).to_string();
+    let call: String = timeline.request_id.as_deref().unwrap_or("-").chars().take(8).collect();
+    let backend = timeline.backend.as_deref().unwrap_or("-");
+    let head = format!(
+        "{}  {call:<8} #{}  {backend:<8} {:<19}",
+        &ended[11..19],
+        timeline.attempt,
+        timeline.outcome
+    );
+
+    let waited = |name, ms: Option<f64>| {
+        ms.filter(|&ms| ms >= 10.0).map(|ms| format!("{name} {}", time(ms)))
+    };
+    let about = if timeline.output_tokens_estimated { "~" } else { "" };
+    let facts = [
+        timeline.cause.as_ref().map(|cause| match timeline.status {
+            Some(status) => format!("{status} {cause}"),
+            None => cause.clone(),
+        }),
+        waited("back-off", timeline.backoff_ms),
+        waited("model load", timeline.model_load_ms),
+        waited("queue", timeline.queue_ms),
+        timeline.first_token_ms.map(|ms| format!("first token {}", time(ms))),
+        timeline
+            .output_tokens
+            .filter(|&count| count > 0)
+            .map(|count| format!("{about}{count} tokens")),
+        timeline.gap_mean_ms.map(|ms| format!("gap {}", time(ms))),
+        timeline.gap_cv.map(|cv| format!("CV {cv:.2}")),
+        timeline.total_ms.map(|ms| format!("total {}", time(ms))),
+        choice(timeline),
+        retry(timeline),
+        (timeline.mode.as_deref() == Some(Mode::Observe.as_str())).then(|| "observed only".into()),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    // The request id is the client's.
+    format!("{head} {}", facts.join(", ")).replace(char::is_control, "?")
+}
+
+fn choice(timeline: &Timeline) -> Option<String> {
+    let choice = Choice::parse(timeline.choice.as_deref()?)?;
+    match (choice, &timeline.signal) {
+        (Choice::EnvoyRoute | Choice::Preferred | Choice::Retry, _) => None,
+        (_, Some(signal)) => Some(format!("{choice} ({signal})")),
+        (_, None) => Some(choice.to_string()),
+    }
+}
+
+fn retry(timeline: &Timeline) -> Option<String> {
+    let verdict = timeline.retry.as_deref()?;
+    Some(match (Verdict::parse(verdict).is_some_and(Verdict::retries), &timeline.retry_to) {
+        (true, Some(backend)) => format!("retry on {backend}"),
+        (true, None) => "retry".into(),
+        (false, _) => format!("no retry ({verdict})"),
+    })
+}
+
+fn time(ms: f64) -> String {
+    if ms < 999.5 { format!("{ms:.0} ms") } else { format!("{:.1} s", ms / 1e3) }
+}
+
+/// The part of a line of Envoy's log that the user should see.
+pub fn notice(line: &str) -> Option<&str> {
+    if line.contains("tokenclock timeline ") {
+        return None;
+    }
+    let from_filter = line.contains("[wasm]").then(|| line.rsplit_once("tokenclock: ")).flatten();
+    let is_serious =
+        line.starts_with("backend ") || line.contains("[error]") || line.contains("[critical]");
+    from_filter.map(|(_, message)| message).or(is_serious.then_some(line))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn line(timeline: serde_json::Value) -> String {
+        attempt(&serde_json::from_value(timeline).unwrap())
+    }
+
+    #[test]
+    fn a_failover_reads_as_two_lines_of_one_call() {
+        let first = line(json!({
+            "request_id": "0123\u{1b}56789", "attempt": 1, "start_unix_ms": 3_600_000, "backend": "a",
+            "outcome": "first_token_timeout", "queue_ms": 0.2, "total_ms": 5004.0, "retry": "failover", "retry_to": "b",
+        }));
+        assert_eq!(
+            first,
+            "01:00:05  0123?567 #1  a        first_token_timeout total 5.0 s, retry on b"
+        );
+        let second = line(json!({
+            "request_id": "r", "attempt": 2, "backend": "b", "outcome": "ok", "choice": "retry", "first_token_ms": 80.4,
+            "output_tokens": 12, "gap_mean_ms": 25.0, "gap_cv": 0.081, "total_ms": 360.0,
+        }));
+        assert!(
+            second.ends_with("first token 80 ms, 12 tokens, gap 25 ms, CV 0.08, total 360 ms"),
+            "{second}"
+        );
+    }
+}

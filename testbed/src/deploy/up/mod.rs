@@ -1,0 +1,147 @@
+//! `tokenclock up`: Envoy with the filter in front of real servers, and a line per attempt.
+
+mod lines;
+mod options;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+pub use options::Args;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::deploy::envoy::{ProxySettings, RunningEnvoy, bootstrap, process};
+
+const POLL: Duration = Duration::from_millis(100);
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let mut config_saved = args.config.as_deref().and_then(modified);
+    let proxy = args.settings()?;
+    check_port(proxy.listen, "--listen")?;
+    check_port(proxy.admin, "--admin")?;
+    let open_log = |path| File::options().create(true).append(true).open(path);
+    let log = args
+        .log
+        .as_ref()
+        .map(|path| open_log(path).with_context(|| format!("cannot write {}", path.display())));
+    let log = log.transpose()?;
+
+    let command = process::command(args.workers.get(), POLL).await?;
+    let bootstrap = |filter_path: &Path| bootstrap::reloadable(&proxy, filter_path);
+    let envoy = RunningEnvoy::start(command, &bootstrap::filter_file(&proxy), bootstrap).await?;
+    let mut printer = Printer {
+        access_log: Follower::open(&envoy.access_log_path())?,
+        envoy_log: Follower::open(&envoy.log_path())?,
+        log,
+        json: args.json,
+    };
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    eprint!("{}", lines::greeting(&proxy, &envoy));
+
+    let mut stopping = false;
+    while !stopping {
+        tokio::select! {
+            _ = interrupt.recv() => stopping = true,
+            _ = terminate.recv() => stopping = true,
+            () = tokio::time::sleep(POLL) => {}
+        }
+        if stopping {
+            // Attempts that have just ended are still on their way to the log.
+            tokio::time::sleep(2 * POLL).await;
+        }
+        let ended = envoy.exit_status();
+        stopping |= !printer.print_news()?;
+        if let Some(status) = ended {
+            bail!("Envoy stopped ({status})");
+        }
+        let saved = args.config.as_deref().and_then(modified);
+        if saved.is_some() && std::mem::replace(&mut config_saved, saved) != saved {
+            match reload(&args, &proxy, &envoy).await {
+                Ok(()) => eprintln!("Reloaded the configuration."),
+                Err(error) => eprintln!("Keeping the running configuration: {error:#}"),
+            }
+        }
+    }
+    drop(envoy);
+    eprintln!("Stopped.");
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn reload(args: &Args, running: &ProxySettings, envoy: &RunningEnvoy) -> Result<()> {
+    let proxy = args.settings()?;
+    let envoy_part = |proxy: &ProxySettings| {
+        let mut backends = proxy.backends.clone();
+        backends.sort_by(|a, b| a.name.cmp(&b.name));
+        (backends, proxy.listen, proxy.admin, proxy.on_failure, proxy.buffer_limit)
+    };
+    if envoy_part(&proxy) != envoy_part(running) {
+        bail!(
+            "a change to how backends are reached, to `proxy` or to `buffer_limit` needs a restart"
+        );
+    }
+    envoy.replace_filter(&bootstrap::filter_file(&proxy)).await
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok().filter(|file| file.is_file() && file.len() > 0)?.modified().ok()
+}
+
+/// Envoy would silently share its port with another Envoy.
+fn check_port(address: SocketAddr, option: &str) -> Result<()> {
+    let bound = TcpListener::bind(address).map(drop);
+    bound.with_context(|| {
+        format!("cannot listen on {address} (choose another address with {option})")
+    })
+}
+
+struct Printer {
+    access_log: Follower,
+    envoy_log: Follower,
+    log: Option<File>,
+    json: bool,
+}
+
+impl Printer {
+    /// Returns whether anyone still reads standard output.
+    fn print_news(&mut self) -> Result<bool> {
+        for notice in self.envoy_log.new_lines()?.lines().filter_map(lines::notice) {
+            eprintln!("{notice}");
+        }
+        let mut text = String::new();
+        for line in self.access_log.new_lines()?.lines() {
+            let Ok(timeline) = serde_json::from_str(line) else { continue };
+            if let Some(log) = &mut self.log {
+                log.write_all(format!("{line}\n").as_bytes()).context("cannot write to --log")?;
+            }
+            text += &if self.json { line.to_owned() } else { lines::attempt(&timeline) };
+            text.push('\n');
+        }
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            written => Ok(written.map(|()| true)?),
+        }
+    }
+}
+
+/// Reads a file as it grows.
+struct Follower {
+    file: File,
+    unfinished: Vec<u8>,
+}
+
+impl Follower {
+    fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { file: File::open(path)?, unfinished: Vec::new() })
+    }
+
+    fn new_lines(&mut self) -> io::Result<String> {
+        self.file.read_to_end(&mut self.unfinished)?;
+        let whole = memchr::memrchr(b'\n', &self.unfinished).map_or(0, |last| last + 1);
+        Ok(String::from_utf8_lossy(self.unfinished.drain(..whole).as_slice()).into_owned())
+    }
+}

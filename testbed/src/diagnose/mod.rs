@@ -1,0 +1,5 @@
+//! Finding out why a server is slow.
+
+pub mod probe;
+pub mod report;
+pub mod timing;

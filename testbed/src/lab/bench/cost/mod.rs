@@ -1,0 +1,80 @@
+//! `tokenclock bench cost`: what the filter adds to Envoy's CPU time, memory and delay.
+
+mod requests;
+mod rig;
+mod streams;
+mod tokens;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+
+use super::figures::{Row, table};
+
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// What to measure; everything by default
+    measures: Vec<Measure>,
+    /// How often each case is measured, in turn with the others
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Measure {
+    /// CPU per token at 200 streams
+    Tokens,
+    /// CPU per token at 100 streams, beside LiteLLM and vllm-router
+    Peers,
+    /// CPU per token with two workers and with one
+    Workers,
+    /// First token at p50 from an instant backend, with a 4 KB prompt
+    FirstToken,
+    /// CPU per request with a large prompt
+    Prompt,
+    /// Memory per stream, with 5,000 open
+    Memory,
+    /// Lateness at p99 of 5,000 deadlines
+    Lateness,
+    /// CPU while open streams are silent and no deadline is due
+    Tick,
+    /// CPU with no traffic
+    Idle,
+    /// CPU and memory at ten times the usual event, prompt and stream length
+    Linearity,
+    /// Size of the module
+    Module,
+}
+
+impl Measure {
+    async fn run(self, rounds: usize) -> Result<Vec<Row>> {
+        match self {
+            Self::Tokens => tokens::against_bare(rounds).await,
+            Self::Peers => tokens::against_peers(rounds).await,
+            Self::Workers => tokens::workers(rounds).await,
+            Self::FirstToken => requests::first_token(rounds).await,
+            Self::Prompt => requests::prompt(rounds).await,
+            Self::Memory => streams::memory(rounds).await,
+            Self::Lateness => streams::lateness(rounds).await,
+            Self::Tick => streams::tick(rounds).await,
+            Self::Idle => streams::idle(rounds).await,
+            Self::Linearity => requests::linearity(rounds).await,
+            Self::Module => {
+                let kilobytes = crate::deploy::envoy::module::bytes()?.len() as f64 / 1e3;
+                Ok(vec![Row::new("tokenclock.wasm", "KB", &[kilobytes]).at_most(900.0)])
+            }
+        }
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let measures =
+        if args.measures.is_empty() { Measure::value_variants() } else { &args.measures };
+    for measure in measures {
+        let value = measure.to_possible_value().context("a measure has no name")?;
+        println!("\n{}: {}\n", value.get_name(), value.get_help().cloned().unwrap_or_default());
+        let rows = measure.run(args.rounds.into()).await?;
+        let mut table = table(["Case", "Median (range)", "Ratio within a round", "Target"]);
+        println!("{}", table.add_rows(rows.iter().map(Row::cells)));
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! What the cost measures share: the backend, the proxies and the calls.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+
+use crate::deploy::envoy;
+use crate::lab::bench::prose;
+use crate::lab::bench::proxy::Proxy;
+use crate::lab::client::{Call, Client, Reply};
+use crate::lab::harness::{Setup, Spec};
+use crate::lab::mock::{Backend, Script};
+
+pub const USUAL_PROMPT: usize = 4000;
+/// Bounds every call, so that a broken proxy ends the run.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub async fn backend(script: Script) -> Result<Backend> {
+    let backend = Backend::start("a", script).await?;
+    backend.count_only();
+    Ok(backend)
+}
+
+/// Every feature is on, with limits that the load never reaches.
+pub fn spec(setup: Setup, backend: &Backend) -> Spec {
+    let slots = json!({ "max_concurrent": 20_000 });
+    let config = json!({
+        "backends": { "a": slots, "b": slots },
+        "routing": { "prefer": ["a"], "fallback": ["b"] },
+        "deadlines": {
+            "first_token": "10m", "first_token_per_1k_input": "250ms", "stall": "10m",
+            "min_tokens_per_second": 3, "total": "20m",
+        },
+        "retry": { "max_attempts": if setup == Setup::TwoHops { 3 } else { 1 } },
+        "admission": { "tenant_header": "x-tenant", "max_per_tenant": 20_000 },
+        "max_output_tokens": 1_000_000,
+        "rules": [{ "name": "reasoning", "match": { "model": "r1-*" }, "deadlines": { "stall": "15m" } }],
+    });
+    let backends = ["a", "b"].map(|name| envoy::Backend::new(name, backend.url()));
+    let mut spec = Spec::new(setup, backends, config);
+    // Envoy's own default. The harness flushes so often that an idle proxy would show it.
+    spec.launch.log_flush = Duration::from_secs(10);
+    spec
+}
+
+/// The same without the rate floor, for streams that stay open in silence.
+pub fn quiet_spec(setup: Setup, backend: &Backend) -> Spec {
+    let mut spec = spec(setup, backend);
+    spec.config["deadlines"]["min_tokens_per_second"] = json!(0);
+    spec
+}
+
+/// Bare Envoy, one hop and two hops.
+pub async fn three(spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 3]> {
+    let start = |setup| Proxy::envoy(spec(setup));
+    Ok(tokio::try_join!(start(Setup::Bare), start(Setup::Held), start(Setup::TwoHops))?.into())
+}
+
+/// A call whose body, escapes included, is just under `bytes` long.
+pub fn call(bytes: usize) -> Call {
+    let call = Call::chat().set("max_tokens", 500_000);
+    let prompt = prose(&mut fastrand::Rng::with_seed(0), bytes * 97 / 100);
+    let body = call.clone().prompt(prompt).payload();
+    call.raw_body(body).header("x-tenant", "acme").discard_body().leave_after(PATIENCE)
+}
+
+pub async fn complete(client: &Client, proxy: &Proxy, call: &Call) -> Result<Reply> {
+    let reply = client.send(proxy.url(), call).await;
+    ensure!(reply.is_complete(), "a healthy call failed: {reply:?}");
+    Ok(reply)
+}
+
+/// Streams that stay open until they are dropped, each over a connection of its own.
+pub async fn open(
+    proxy: &Proxy,
+    call: &Call,
+    count: usize,
+    until: &str,
+) -> Result<Vec<reqwest::Response>> {
+    let client = crate::http::loopback_builder().read_timeout(PATIENCE).build()?;
+    let url = format!("{}/v1/chat/completions", proxy.url());
+    let one = async |_| {
+        let request =
+            client.post(&url).header("content-type", "application/json").header("x-tenant", "acme");
+        let mut response = request.body(call.payload()).send().await?.error_for_status()?;
+        let mut tail = Vec::new();
+        while memchr::memmem::find(&tail, until.as_bytes()).is_none() {
+            tail.drain(..tail.len().saturating_sub(until.len()));
+            let chunk = response.chunk().await?;
+            ensure!(chunk.is_some(), "a healthy stream ended early");
+            tail.extend_from_slice(&chunk.unwrap_or_default());
+        }
+        Ok(response)
+    };
+    stream::iter(0..count).map(one).buffer_unordered(200).try_collect().await
+}

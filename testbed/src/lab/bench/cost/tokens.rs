@@ -1,0 +1,88 @@
+//! CPU per token, with 200-byte events every 20 ms.
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::rig;
+use crate::lab::bench::figures::{Row, interleave};
+use crate::lab::bench::peer::{self, Peer};
+use crate::lab::bench::proxy::Proxy;
+use crate::lab::harness::Setup;
+use crate::lab::mock::{Backend, Script, ms};
+
+const TOKENS: usize = 200;
+
+async fn backend() -> Result<Backend> {
+    let backend = rig::backend(Script::new()).await?;
+    let answer = Script::healthy(TOKENS, ms(20));
+    // vllm-router checks its backends' health.
+    backend.play_with(move |request| {
+        if request.method == "GET" { Script::new().json(&json!({})) } else { answer.clone() }
+    });
+    Ok(backend)
+}
+
+/// Microseconds per token over whole calls, so that what a call costs once is included.
+async fn per_token<const N: usize>(
+    rounds: usize,
+    proxies: &[Proxy; N],
+    streams: u64,
+) -> Result<[Vec<f64>; N]> {
+    let call = rig::call(rig::USUAL_PROMPT);
+    let measure = async |proxy: &Proxy, streams| {
+        let client = peer::client()?;
+        let calls = (0..streams).map(async |index| {
+            // Streams that began together would send their tokens together.
+            sleep(ms(index)).await;
+            let tokens = rig::complete(&client, proxy, &call).await?.tokens;
+            ensure!(tokens == TOKENS as u64, "an answer had {tokens} of its {TOKENS} tokens");
+            Ok(())
+        });
+        let (seconds, _) = proxy.cpu_during(try_join_all(calls)).await?;
+        anyhow::Ok(seconds * 1e6 / (streams as f64 * TOKENS as f64))
+    };
+    try_join_all(proxies.iter().map(|proxy| measure(proxy, 20))).await?;
+    interleave(rounds, proxies, async |proxy| measure(proxy, streams).await).await
+}
+
+pub async fn against_bare(rounds: usize) -> Result<Vec<Row>> {
+    let backend = backend().await?;
+    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
+    let [bare, one, two] = per_token(rounds, &proxies, 200).await?;
+    Ok(vec![
+        Row::new("bare Envoy", "µs", &bare),
+        Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.15),
+        Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(1.6),
+    ])
+}
+
+pub async fn against_peers(rounds: usize) -> Result<Vec<Row>> {
+    let backend = backend().await?;
+    let (url, defaults) = (backend.url(), json!({}));
+    let proxies = [
+        Proxy::from(Peer::litellm(&[("mock", &url, &defaults)], &defaults).await?),
+        Proxy::from(Peer::vllm_router(&url).await?),
+        Proxy::envoy(rig::spec(Setup::TwoHops, &backend)).await?,
+    ];
+    let [litellm, router, two] = per_token(rounds, &proxies, 100).await?;
+    Ok(vec![
+        Row::new("LiteLLM", "µs", &litellm),
+        Row::new("vllm-router", "µs", &router),
+        Row::new("two hops", "µs", &two).versus("LiteLLM", &litellm).at_most(1.0 / 15.0),
+        Row::new("two hops", "µs", &two).versus("vllm-router", &router),
+    ])
+}
+
+pub async fn workers(rounds: usize) -> Result<Vec<Row>> {
+    let backend = backend().await?;
+    let start = |setup, workers| Proxy::envoy(rig::spec(setup, &backend).with_workers(workers));
+    let (bare, held) = (Setup::Bare, Setup::Held);
+    let proxies = tokio::try_join!(start(bare, 1), start(bare, 2), start(held, 1), start(held, 2))?;
+    let [bare_1, bare_2, one_1, one_2] = per_token(rounds, &proxies.into(), 200).await?;
+    Ok(vec![
+        Row::new("bare Envoy, two workers", "µs", &bare_2).versus("one worker", &bare_1),
+        Row::new("one hop, two workers", "µs", &one_2).versus("one worker", &one_1).at_most(1.1),
+    ])
+}

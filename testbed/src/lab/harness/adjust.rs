@@ -1,0 +1,140 @@
+//! The generator's documents, adjusted for the parts of a [`Spec`] that it does not know of.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Pooling, Setup, Spec};
+use crate::deploy::envoy::bootstrap::{self as generator, FILTER, INNER};
+use crate::deploy::envoy::document::extend;
+use crate::deploy::envoy::{Backend, clusters};
+
+const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
+const VIRTUAL_HOST: &str = "/route_config/virtual_hosts/0";
+const BODY_LIMIT: &str = "request_body_buffer_limit";
+
+/// A bootstrap with the filter's settings in it.
+pub fn bootstrap(spec: &Spec) -> Result<Value> {
+    assemble(spec, filter(spec))
+}
+
+/// A bootstrap that reads the filter's settings from a file, and again whenever that is replaced.
+/// [`filter_file`] gives the file's content.
+pub fn reloadable(spec: &Spec, filter_path: &Path) -> Result<Value> {
+    adjusted(spec, generator::reloadable(&spec.settings(), filter_path)?)
+}
+
+/// A bootstrap that has `filter` in its list of HTTP filters.
+pub fn assemble(spec: &Spec, filter: Value) -> Result<Value> {
+    adjusted(spec, generator::assemble(&spec.settings(), filter)?)
+}
+
+/// The file that a [`reloadable`] bootstrap watches.
+pub fn filter_file(spec: &Spec) -> Value {
+    let mut file = generator::filter_file(&spec.settings());
+    rename_plugin(spec, &mut file["resources"][0]);
+    file
+}
+
+/// The entry for a list of HTTP filters.
+pub fn filter(spec: &Spec) -> Value {
+    let mut filter = generator::filter(&spec.settings());
+    rename_plugin(spec, &mut filter);
+    filter
+}
+
+fn rename_plugin(spec: &Spec, filter: &mut Value) {
+    let plugin = &mut filter["typed_config"]["config"];
+    plugin["name"] = json!(spec.plugin_name);
+    plugin["vm_config"]["vm_id"] = json!(spec.plugin_name);
+}
+
+fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
+    let listeners = items(&mut bootstrap["static_resources"]["listeners"]);
+    let front = at(&mut listeners[0], MANAGER);
+    if !spec.strip_client_headers || spec.setup == Setup::Bare {
+        extend(front, json!({ "# strip": null, "early_header_mutation_extensions": null }));
+    }
+    if spec.setup == Setup::TwoHops {
+        front_routes(spec, at(front, VIRTUAL_HOST));
+    }
+
+    let last = listeners.len() - 1;
+    let guarded = at(&mut listeners[last], MANAGER);
+    let filters = items(&mut guarded["http_filters"]);
+    if spec.setup == Setup::Bare {
+        filters.retain(|filter| filter["name"] != FILTER);
+    }
+    filters.splice(..0, spec.tuning.http_filters.clone());
+    access_logs(spec, &mut guarded["access_log"]);
+    backend_routes(spec, at(guarded, VIRTUAL_HOST));
+
+    let clusters = items(&mut bootstrap["static_resources"]["clusters"]);
+    for cluster in clusters.iter_mut().filter(|cluster| cluster["name"] != INNER) {
+        backend_reads(spec, cluster);
+        extend(cluster, spec.tuning.cluster.clone());
+    }
+    if spec.setup == Setup::Bare && spec.tuning.pooling != Pooling::First {
+        clusters.truncate(1);
+        clusters[0]["load_assignment"]["endpoints"] = pool(&spec.backends, spec.tuning.pooling)?;
+    }
+    Ok(bootstrap)
+}
+
+pub fn front_routes(spec: &Spec, virtual_host: &mut Value) {
+    for route in items(&mut virtual_host["routes"]) {
+        route[BODY_LIMIT] = json!(spec.retry_body_limit);
+    }
+}
+
+pub fn backend_routes(spec: &Spec, virtual_host: &mut Value) {
+    let routes = items(&mut virtual_host["routes"]);
+    if spec.setup == Setup::Bare {
+        // Only the filter chooses a backend by header.
+        routes.retain(|route| route["match"]["headers"].is_null());
+    }
+    for route in routes {
+        extend(&mut route["route"], spec.tuning.route.clone());
+        if spec.setup == Setup::Bare {
+            extend(route, json!({ "# room": null, BODY_LIMIT: null }));
+        } else if let Some(limit) = route.get_mut(BODY_LIMIT) {
+            *limit = json!(spec.retry_body_limit.max(spec.buffer_limit));
+        }
+    }
+}
+
+/// Bare Envoy has no timelines, which are what goes to standard output.
+pub fn access_logs(spec: &Spec, logs: &mut Value) {
+    if spec.setup == Setup::Bare {
+        items(logs).retain(|log| log["name"] != "envoy.access_loggers.stdout");
+    }
+}
+
+pub fn backend_reads(spec: &Spec, cluster: &mut Value) {
+    const HTTP2: &str = "/typed_extension_protocol_options/\
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions/explicit_http_config/http2_protocol_options";
+    cluster["per_connection_buffer_limit_bytes"] = json!(spec.backend_buffer_limit);
+    if let Some(options) = cluster.pointer_mut(HTTP2) {
+        extend(options, clusters::http2_windows(spec.backend_buffer_limit));
+    }
+}
+
+/// All backends as the endpoints of one cluster.
+fn pool(backends: &[Backend], pooling: Pooling) -> Result<Value> {
+    let endpoints = backends.iter().map(|backend| Ok(clusters::endpoint(&backend.address()?)));
+    let endpoints = endpoints.collect::<Result<Vec<_>>>()?;
+    let per_priority = if pooling == Pooling::ByPriority { 1 } else { endpoints.len() };
+    let groups = endpoints.chunks(per_priority).enumerate();
+    Ok(groups
+        .map(|(priority, group)| json!({ "priority": priority, "lb_endpoints": group }))
+        .collect())
+}
+
+fn at<'a>(document: &'a mut Value, pointer: &str) -> &'a mut Value {
+    document.pointer_mut(pointer).unwrap_or_else(|| panic!("the generator wrote no {pointer}"))
+}
+
+fn items(list: &mut Value) -> &mut Vec<Value> {
+    list.as_array_mut().expect("the generator writes a list here")
+}

@@ -1,0 +1,138 @@
+//! The simulated server's paths: the OpenAI API, and `/mock/…` to control it.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::header::{HeaderValue, RETRY_AFTER};
+use hyper::{Request, Response, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::answer::Answer;
+use super::{Fault, Flavor, Prompt, Shared};
+use crate::lab::mock::openai::{self, Options};
+use crate::lab::mock::server::{Body, Reply, json_reply};
+
+const LARGEST_BODY: usize = 64 << 20;
+
+pub(super) async fn serve(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
+    let (head, body) = request.into_parts();
+    let Ok(body) = Limited::new(body, LARGEST_BODY).collect().await else {
+        return Ok(refuse(413, "The request body was cut short, or is over 64 MiB."));
+    };
+    let body = body.to_bytes();
+    let ok = |body: Value| json_reply(StatusCode::OK, &body);
+    Ok(match (head.method.as_str(), head.uri.path()) {
+        ("POST", path @ ("/v1/chat/completions" | "/v1/completions")) => {
+            return generate(shared, path, &body).await;
+        }
+        ("GET", "/mock/stats") => ok(json!(shared.stats())),
+        ("POST" | "PUT", "/mock/fault") => set(&body, |faults| shared.set_faults(faults)),
+        ("POST" | "PUT", "/mock/competitors") => set(&body, |load| shared.set_competitors(load)),
+        ("POST", "/mock/restart") => {
+            shared.restart_asked.notify_one();
+            ok(json!({ "ok": true }))
+        }
+        _ if shared.is_loading() => error(&openai::loading_error()),
+        ("GET", "/health") => ok(json!({ "status": "ok" })),
+        ("GET", "/v1/models") => {
+            let model = json!({
+                "id": shared.profile.model,
+                "object": "model",
+                "created": 0,
+                "owned_by": "tokenclock",
+                "max_model_len": shared.profile.context_tokens,
+            });
+            ok(json!({ "object": "list", "data": [model] }))
+        }
+        (method, path) => {
+            refuse(404, &format!("There is no {method} {path}. The API is under /v1."))
+        }
+    })
+}
+
+fn set<T: FromStr<Err = anyhow::Error>>(body: &[u8], apply: impl FnOnce(T)) -> Response<Body> {
+    match String::from_utf8_lossy(body).parse().map(apply) {
+        Ok(()) => json_reply(StatusCode::OK, &json!({ "ok": true })),
+        Err(problem) => refuse(400, &problem.to_string()),
+    }
+}
+
+#[derive(Deserialize)]
+struct Generation {
+    #[serde(flatten)]
+    options: Options,
+    #[serde(alias = "prompt")]
+    messages: Value,
+}
+
+async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
+    let fault = shared.with(|state, _| {
+        state.requests += 1;
+        if state.rng.f64() < state.faults.share { state.faults.fault } else { Fault::None }
+    });
+    if shared.is_loading() {
+        return Ok(error(&openai::loading_error()));
+    }
+    let Generation { options, messages } = match serde_json::from_slice(body) {
+        Ok(generation) => generation,
+        Err(problem) => {
+            return Ok(refuse(400, &format!("The request body is not valid: {problem}")));
+        }
+    };
+    let profile = &shared.profile;
+    let other_model = options.model.as_ref().filter(|&model| *model != profile.model);
+    if let (Some(model), Flavor::Vllm) = (other_model, profile.flavor) {
+        let known = &profile.model;
+        return Ok(refuse(
+            404,
+            &format!("The model `{model}` does not exist. Valid aliases: {known}."),
+        ));
+    }
+    if options.output_cap() == Some(0) {
+        return Ok(refuse(400, "max_tokens must be at least 1."));
+    }
+    let mut text = String::new();
+    collect_text(&messages, &mut text);
+    let prompt = Prompt::new(&text);
+    if prompt.tokens >= profile.context_tokens {
+        return Ok(error(&openai::context_length_error(profile.context_tokens)));
+    }
+    match fault {
+        Fault::Silent => std::future::pending().await,
+        Fault::Status(status) => {
+            let mut response = error(&openai::status_error(status));
+            if status == 429 {
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            Ok(response)
+        }
+        _ => Answer::new(shared, path, options, prompt, fault).respond().await,
+    }
+}
+
+fn collect_text(value: &Value, text: &mut String) {
+    match value {
+        Value::String(string) => text.push_str(string),
+        Value::Array(items) => items.iter().for_each(|item| collect_text(item, text)),
+        Value::Object(members) => {
+            let texts = ["content", "text"].into_iter().filter_map(|key| members.get(key));
+            texts.for_each(|member| collect_text(member, text));
+        }
+        _ => {}
+    }
+}
+
+fn refuse(status: u16, message: &str) -> Response<Body> {
+    let kind = if status == 404 { "NotFoundError" } else { "BadRequestError" };
+    error(&openai::error(status, kind, message))
+}
+
+/// Replies with an error body, under the status that it names.
+fn error(body: &Value) -> Response<Body> {
+    let code = body["error"]["code"].as_u64().and_then(|code| u16::try_from(code).ok());
+    let status = code.and_then(|code| StatusCode::from_u16(code).ok());
+    json_reply(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), body)
+}
