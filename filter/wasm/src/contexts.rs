@@ -1,147 +1,125 @@
-//! The SDK's callbacks.
+//! Envoy's two kinds of context, one for a configuration and one for a stream. They sort callbacks,
+//! so that a stream that is no LLM call costs the worker next to nothing.
 
-use proxy_wasm::traits::{Context, HttpContext, RootContext};
-use proxy_wasm::types::{Action, ContextType};
+use core::cell::RefCell;
+use std::rc::Rc;
+
 use tokenclock_core::config::Config;
 
-use crate::errands;
-use crate::plugin::{Plugin, SharedPlugin};
-use crate::stream::{Stream, Surroundings};
+use crate::host::{Flow, Host, Piece};
+use crate::worker::{Jobs, Role, Worker};
+
+/// Empty until a configuration is accepted.
+#[derive(Clone)]
+struct WorkerHandle<H: Host>(Option<Rc<RefCell<Worker<H>>>>);
+
+impl<H: Host> WorkerHandle<H> {
+    fn with<R>(&self, work: impl FnOnce(&mut Worker<H>) -> R) -> Option<R> {
+        Some(work(&mut *self.0.as_ref()?.try_borrow_mut().ok()?))
+    }
+}
 
 /// One worker's instance of one configuration. A reload makes a new one, and the old one lives
 /// until its last stream ends.
-pub struct Root {
+pub struct Root<H: Host> {
+    host: H,
     id: u32,
-    plugin: SharedPlugin,
+    jobs: Jobs<H>,
+    worker: WorkerHandle<H>,
 }
 
-impl Root {
-    pub fn new(id: u32) -> Self {
-        Self { id, plugin: SharedPlugin::default() }
+impl<H: Host> Root<H> {
+    /// All root contexts of a VM must be given the same `jobs`.
+    pub fn new(host: H, id: u32, jobs: Jobs<H>) -> Self {
+        Self { host, id, jobs, worker: WorkerHandle(None) }
+    }
+
+    /// Says whether the configuration is accepted.
+    pub fn configure(&mut self) -> bool {
+        match Config::parse(&self.host.configuration()) {
+            Ok(config) => {
+                let worker = Worker::start(self.host.clone(), self.id, config, self.jobs.clone());
+                self.worker = WorkerHandle(Some(worker));
+                true
+            }
+            Err(error) => {
+                log::error!("tokenclock: configuration rejected: {error}");
+                false
+            }
+        }
+    }
+
+    pub fn tick(&self) {
+        self.worker.with(Worker::tick);
+    }
+
+    pub fn queue_ready(&self, queue: u32) {
+        if let Some(job) = self.jobs.take_next(queue) {
+            job.run();
+        }
+    }
+
+    pub fn new_stream(&self, id: u32) -> Http<H> {
+        Http { id, worker: self.worker.clone(), role: Role::Passing }
+    }
+
+    pub fn retire(&self) {
+        self.worker.with(Worker::retire);
     }
 }
 
-impl Context for Root {
-    fn on_done(&mut self) -> bool {
-        self.plugin.with(Plugin::finish);
-        true
-    }
-}
-
-impl RootContext for Root {
-    fn on_configure(&mut self, _: usize) -> bool {
-        let config = Config::parse(&self.get_plugin_configuration().unwrap_or_default());
-        let config =
-            config.inspect_err(|error| log::error!("tokenclock: configuration rejected: {error}"));
-        config.map(|config| self.plugin = Plugin::start(self.id, config)).is_ok()
-    }
-
-    fn on_tick(&mut self) {
-        self.plugin.with(Plugin::tick);
-    }
-
-    fn on_queue_ready(&mut self, queue: u32) {
-        errands::run_next(queue);
-    }
-
-    fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
-        Some(Box::new(Http {
-            id,
-            plugin: self.plugin.clone(),
-            role: Role::Passing,
-            request_has_gone: false,
-        }))
-    }
-
-    fn get_type(&self) -> Option<ContextType> {
-        Some(ContextType::HttpContext)
-    }
-}
-
-impl Drop for Root {
+impl<H: Host> Drop for Root<H> {
     fn drop(&mut self) {
-        errands::forget_root(self.id);
+        self.jobs.forget_root(self.id);
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    /// Not an LLM call.
-    Passing,
-    /// A request for the status path.
-    Answered,
-    Guarded,
-}
-
-struct Http {
+pub struct Http<H: Host> {
     id: u32,
-    plugin: SharedPlugin,
+    worker: WorkerHandle<H>,
     role: Role,
-    request_has_gone: bool,
 }
 
-impl Http {
-    fn guarded(&self, event: impl FnOnce(&mut Stream, &mut Surroundings) -> Action) -> Action {
-        let handle = |plugin: &mut Plugin| plugin.on_stream(self.id, event);
-        let action = (self.role == Role::Guarded).then(|| self.plugin.with(handle));
-        action.flatten().flatten().unwrap_or(Action::Continue)
-    }
-}
-
-impl Context for Http {}
-
-impl HttpContext for Http {
-    fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
-        let opened = self.plugin.with(|plugin| plugin.open(self.id, end));
-        let (role, action) = opened.unwrap_or((Role::Passing, Action::Continue));
+impl<H: Host> Http<H> {
+    pub fn request_headers(&mut self, end: bool) -> Flow {
+        let opened = self.worker.with(|worker| worker.open(self.id, end));
+        let (role, flow) = opened.unwrap_or((Role::Passing, Flow::Continue));
         self.role = role;
-        action
+        flow
     }
 
-    fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
-        if self.request_has_gone {
-            return Action::Continue;
-        }
-        let mut gone = false;
-        let action = self.guarded(|stream, around| {
-            let action = stream.request_body(around, Some(size), end);
-            gone = stream.request_has_gone();
-            action
-        });
-        self.request_has_gone = gone;
-        action
+    pub fn request_body(&self, piece: Piece) -> Flow {
+        self.if_guarded(|worker| worker.request_body(self.id, piece))
     }
 
-    fn on_http_request_trailers(&mut self, _: usize) -> Action {
-        self.guarded(|stream, around| stream.request_body(around, None, true))
-    }
-
-    fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
+    pub fn response_headers(&self, end: bool) -> Flow {
         if self.role == Role::Passing {
-            self.plugin.with(|plugin| plugin.strip_mark());
+            self.worker.with(|worker| worker.strip_retry_mark());
         }
-        self.guarded(|stream, around| stream.response_headers(around, end))
+        self.if_guarded(|worker| worker.response_headers(self.id, end))
     }
 
-    fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
-        self.guarded(|stream, around| stream.response_body(around, Some(size), end))
+    pub fn response_body(&self, piece: Piece) -> Flow {
+        self.if_guarded(|worker| worker.response_body(self.id, piece))
     }
 
-    fn on_http_response_trailers(&mut self, _: usize) -> Action {
-        self.guarded(|stream, around| stream.response_body(around, None, true))
-    }
-
-    /// Envoy calls this on every ending, just before it writes its access logs.
-    fn on_log(&mut self) {
+    pub fn close(&mut self) {
         if core::mem::replace(&mut self.role, Role::Passing) == Role::Guarded {
-            self.plugin.with(|plugin| plugin.close(self.id));
+            self.worker.with(|worker| worker.close(self.id));
+        }
+    }
+
+    fn if_guarded(&self, callback: impl FnOnce(&mut Worker<H>) -> Flow) -> Flow {
+        match self.role {
+            Role::Guarded => self.worker.with(callback).unwrap_or(Flow::Continue),
+            Role::Passing | Role::Answered => Flow::Continue,
         }
     }
 }
 
 /// Should Envoy ever drop a stream without logging it, its slot still comes back.
-impl Drop for Http {
+impl<H: Host> Drop for Http<H> {
     fn drop(&mut self) {
-        self.on_log();
+        self.close();
     }
 }

@@ -1,24 +1,19 @@
 //! The proxy-wasm module. It carries the core's events and actions to and from Envoy, and is the
 //! only code that knows Envoy's ways.
+//!
+//! A callback goes from `callbacks` through `contexts` and `worker` to a `stream`, and each of those
+//! imports only the ones after it. All calls back into Envoy go through `host`, so that everything
+//! but `callbacks` also runs natively, against a model of Envoy.
 
-#![cfg(target_arch = "wasm32")]
+#![cfg(any(target_arch = "wasm32", test))]
 #![deny(unsafe_code)]
 
+#[cfg(target_arch = "wasm32")]
+mod callbacks;
 mod contexts;
-mod errands;
-mod holding;
+mod deferred;
 mod host;
-mod intake;
-mod plugin;
-mod refusal;
-mod relay;
 mod stream;
-mod valve;
-
-#[allow(unsafe_code, reason = "the macro exports the module's entry point")]
-mod entry {
-    proxy_wasm::main! {{
-        proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);
-        proxy_wasm::set_root_context(|id| Box::new(super::contexts::Root::new(id)));
-    }}
-}
+#[cfg(test)]
+mod tests;
+mod worker;

@@ -1,94 +1,109 @@
-//! Calls into Envoy. None of them can panic, whatever phase a stream is in.
+//! The calls into Envoy: a trait, the real host, and a model of Envoy for native tests.
+//!
+//! Clippy bans the SDK's host calls everywhere else; see `clippy.toml`.
 
-#[allow(unsafe_code)]
+#[cfg(target_arch = "wasm32")]
+pub mod envoy;
+mod headers;
+#[cfg(test)]
+pub mod model;
+#[cfg(target_arch = "wasm32")]
 mod raw;
 
-pub use raw::{now, property, set_buffer, set_property};
+pub use headers::HeaderBlock;
 
-use std::time::UNIX_EPOCH;
+use core::time::Duration;
 
-use proxy_wasm::hostcalls;
-use proxy_wasm::types::{MapType, MetricType};
 use tokenclock_core::attempt::{Change, Reply};
-use tokenclock_core::headers::Headers;
-use tokenclock_core::metrics::{Kind, Sink};
+use tokenclock_core::metrics::Sink;
 use tokenclock_core::shared::Store;
+use tokenclock_core::time::Instant;
 
-/// Shared data and metrics.
-pub struct Envoy;
-
-impl Store for Envoy {
-    fn get(&self, key: &str) -> Option<(Vec<u8>, u32)> {
-        let (value, version) = hostcalls::get_shared_data(key).ok()?;
-        Some((value.unwrap_or_default(), version?))
-    }
-
-    fn swap(&self, key: &str, value: &[u8], version: u32) -> bool {
-        hostcalls::set_shared_data(key, Some(value), Some(version)).is_ok()
-    }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    Request,
+    Response,
 }
 
-impl Sink for Envoy {
-    fn define(&mut self, kind: Kind, name: &str) -> Option<u32> {
-        let kind = match kind {
-            Kind::Counter => MetricType::Counter,
-            Kind::Gauge => MetricType::Gauge,
-            Kind::Histogram => MetricType::Histogram,
-        };
-        hostcalls::define_metric(kind, name).ok()
-    }
-
-    fn record(&mut self, _: Kind, id: u32, value: u64) {
-        // Recording to a counter adds to it.
-        _ = hostcalls::record_metric(id, value);
-    }
+/// What a stream's callback tells Envoy to do with what it has shown.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Continue,
+    Pause,
 }
 
-pub fn unix_ms() -> u64 {
-    let now = hostcalls::get_current_time().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
-    now.unwrap_or_default().as_millis() as u64
+/// What a callback shows after the headers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Piece {
+    /// While Envoy buffers the body, `size` is that of the whole buffer.
+    Body {
+        size: usize,
+        end: bool,
+    },
+    Trailers,
 }
 
-/// A property as text, or nothing. The parts of `path` are separated by NUL.
-pub fn text_property(path: &str) -> String {
-    String::from_utf8(property(path)).unwrap_or_default()
-}
-
-/// A copy of a header map, fetched in one call.
-pub struct HeaderBlock(Vec<u8>);
-
-impl HeaderBlock {
-    pub fn fetch(map: MapType) -> Self {
-        Self(raw::header_pairs(map))
-    }
-
-    /// The block is a count, each pair's two lengths, then the names and values with a NUL each.
-    pub fn headers(&self) -> Headers<'_> {
-        let mut words = self.0.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) as usize);
-        let count = words.next().unwrap_or(0).min(self.0.len() / 8);
-        let mut text = self.0.get(4 + 8 * count..).unwrap_or_default();
-        let mut next = || {
-            let (field, rest) = text.split_at_checked(words.next()?)?;
-            text = rest.get(1..)?;
-            Some(field)
-        };
-        let mut pairs = Vec::with_capacity(count);
-        while let Some((name, value)) = (pairs.len() < count).then(|| next().zip(next())).flatten()
-        {
-            pairs.push((str::from_utf8(name).unwrap_or(""), value));
-        }
-        Headers(pairs)
+impl Piece {
+    pub fn is_last(self) -> bool {
+        matches!(self, Self::Body { end: true, .. } | Self::Trailers)
     }
 }
 
-/// Any change to a request's headers also makes Envoy match its route again.
-pub fn change_headers(map: MapType, changes: &[Change]) {
-    changes.iter().for_each(|change| raw::change_header(map, change));
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Property {
+    PluginName,
+    /// The cluster of the route that Envoy has matched.
+    Cluster,
+    /// Envoy's words for where the response came from, or why the stream ended.
+    ResponseDetails,
+    /// The bytes of the request that Envoy has (header names and values, and body), as a
+    /// little-endian `u64`.
+    RequestSize,
 }
 
-/// Envoy sends it once the current callback has returned.
-pub fn send(reply: &Reply) {
-    let own = reply.headers.iter().map(|(name, value)| (*name, value.as_str()));
-    let headers = own.chain([("content-type", "application/json")]).collect();
-    _ = hostcalls::send_http_response(reply.status.into(), headers, Some(&reply.body));
+/// Calls about a stream go to Envoy's current context. None panics, whatever phase that is in.
+pub trait Host: Store + Sink + Clone + 'static {
+    /// The monotonic clock.
+    fn now(&self) -> Instant;
+    fn unix_ms(&self) -> u64;
+    /// Only while a root context is being configured.
+    fn configuration(&self) -> Vec<u8>;
+    /// Zero stops the ticks.
+    fn set_tick_period(&self, period: Duration);
+    /// Makes a context the current one until this callback returns, and says whether it exists.
+    fn enter(&self, context: u32) -> bool;
+
+    /// Empty if Envoy has none.
+    fn property(&self, property: Property) -> Vec<u8>;
+    /// Sets the stream's filter state `wasm.<name>`.
+    fn set_filter_state(&self, name: &str, value: &str);
+
+    fn headers(&self, side: Side) -> HeaderBlock;
+    /// Any change to a request's headers also makes Envoy match its route again.
+    fn change_header(&self, side: Side, change: &Change);
+    fn read_body(&self, side: Side, start: usize, len: usize) -> Vec<u8>;
+    /// Replaces the first `len` bytes of the body that Envoy shows, and says whether it could.
+    fn replace_body(&self, side: Side, len: usize, with: &[u8]) -> bool;
+
+    /// Sends on what is paused, once the current callback has returned.
+    fn resume(&self, side: Side);
+    /// Answers the client with JSON, once the current callback has returned.
+    fn send_reply(&self, reply: &Reply);
+    /// Resets the stream, once the current callback has returned.
+    fn reset(&self);
+
+    /// From now on the queue's messages wake the current root context.
+    fn register_queue(&self, name: &str) -> Option<u32>;
+    /// Sends a message that says nothing.
+    fn enqueue(&self, queue: u32) -> bool;
+    /// Says whether there was a message.
+    fn dequeue(&self, queue: u32) -> bool;
+
+    fn text_property(&self, property: Property) -> String {
+        String::from_utf8(self.property(property)).unwrap_or_default()
+    }
+
+    fn change_headers(&self, side: Side, changes: &[Change]) {
+        changes.iter().for_each(|change| self.change_header(side, change));
+    }
 }

@@ -1,5 +1,7 @@
 //! The host calls that the SDK lacks, or wraps so that a refusal panics and kills the VM.
 
+#![allow(unsafe_code, reason = "these are foreign functions")]
+
 use proxy_wasm::types::{BufferType, MapType};
 use tokenclock_core::attempt::Change;
 use tokenclock_core::time::Instant;
@@ -91,7 +93,6 @@ pub fn property(path: &str) -> Vec<u8> {
     receive(|data, len| unsafe { proxy_get_property(path.as_ptr(), path.len(), data, len) })
 }
 
-/// Sets the filter state `wasm.<name>`.
 pub fn set_property(name: &str, value: &str) {
     // SAFETY: each pointer comes with the length of its string, and the host only reads.
     unsafe { proxy_set_property(name.as_ptr(), name.len(), value.as_ptr(), value.len()) };

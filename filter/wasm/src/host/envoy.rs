@@ -1,0 +1,144 @@
+//! The real host.
+
+#![allow(clippy::disallowed_methods, reason = "this is the one place for host calls")]
+
+use core::time::Duration;
+use std::time::UNIX_EPOCH;
+
+use proxy_wasm::hostcalls;
+use proxy_wasm::types::{BufferType, MapType, MetricType};
+use tokenclock_core::attempt::{Change, Reply};
+use tokenclock_core::metrics::{Kind, Sink};
+use tokenclock_core::shared::Store;
+use tokenclock_core::time::Instant;
+
+use super::{HeaderBlock, Host, Property, Side, raw};
+
+#[derive(Clone, Copy)]
+pub struct Envoy;
+
+fn header_map(side: Side) -> MapType {
+    match side {
+        Side::Request => MapType::HttpRequestHeaders,
+        Side::Response => MapType::HttpResponseHeaders,
+    }
+}
+
+fn body(side: Side) -> BufferType {
+    match side {
+        Side::Request => BufferType::HttpRequestBody,
+        Side::Response => BufferType::HttpResponseBody,
+    }
+}
+
+fn read(buffer: BufferType, start: usize, len: usize) -> Vec<u8> {
+    hostcalls::get_buffer(buffer, start, len).ok().flatten().unwrap_or_default()
+}
+
+impl Host for Envoy {
+    fn now(&self) -> Instant {
+        raw::now()
+    }
+
+    fn unix_ms(&self) -> u64 {
+        let now = hostcalls::get_current_time().unwrap_or(UNIX_EPOCH);
+        now.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+    }
+
+    fn configuration(&self) -> Vec<u8> {
+        read(BufferType::PluginConfiguration, 0, usize::MAX)
+    }
+
+    fn set_tick_period(&self, period: Duration) {
+        _ = hostcalls::set_tick_period(period);
+    }
+
+    fn enter(&self, context: u32) -> bool {
+        hostcalls::set_effective_context(context).is_ok()
+    }
+
+    fn property(&self, property: Property) -> Vec<u8> {
+        raw::property(match property {
+            Property::PluginName => "plugin_name",
+            Property::Cluster => "xds\0cluster_name",
+            Property::ResponseDetails => "response\0code_details",
+            Property::RequestSize => "request\0total_size",
+        })
+    }
+
+    fn set_filter_state(&self, name: &str, value: &str) {
+        raw::set_property(name, value);
+    }
+
+    fn headers(&self, side: Side) -> HeaderBlock {
+        HeaderBlock::new(raw::header_pairs(header_map(side)))
+    }
+
+    fn change_header(&self, side: Side, change: &Change) {
+        raw::change_header(header_map(side), change);
+    }
+
+    fn read_body(&self, side: Side, start: usize, len: usize) -> Vec<u8> {
+        read(body(side), start, len)
+    }
+
+    fn replace_body(&self, side: Side, len: usize, with: &[u8]) -> bool {
+        raw::set_buffer(body(side), len, with)
+    }
+
+    fn resume(&self, side: Side) {
+        _ = match side {
+            Side::Request => hostcalls::resume_http_request(),
+            Side::Response => hostcalls::resume_http_response(),
+        };
+    }
+
+    fn send_reply(&self, reply: &Reply) {
+        let own = reply.headers.iter().map(|(name, value)| (*name, value.as_str()));
+        let headers = own.chain([("content-type", "application/json")]).collect();
+        _ = hostcalls::send_http_response(reply.status.into(), headers, Some(&reply.body));
+    }
+
+    fn reset(&self) {
+        _ = hostcalls::reset_http_response();
+    }
+
+    fn register_queue(&self, name: &str) -> Option<u32> {
+        hostcalls::register_shared_queue(name).ok()
+    }
+
+    fn enqueue(&self, queue: u32) -> bool {
+        hostcalls::enqueue_shared_queue(queue, Some(b"!")).is_ok()
+    }
+
+    fn dequeue(&self, queue: u32) -> bool {
+        matches!(hostcalls::dequeue_shared_queue(queue), Ok(Some(_)))
+    }
+}
+
+impl Store for Envoy {
+    fn get(&self, key: &str) -> Option<(Vec<u8>, u32)> {
+        let (value, version) = hostcalls::get_shared_data(key).ok()?;
+        Some((value.unwrap_or_default(), version?))
+    }
+
+    fn swap(&self, key: &str, value: &[u8], version: u32) -> bool {
+        hostcalls::set_shared_data(key, Some(value), Some(version)).is_ok()
+    }
+}
+
+impl Sink for Envoy {
+    fn define(&mut self, kind: Kind, name: &str) -> Option<u32> {
+        let kind = match kind {
+            Kind::Counter => MetricType::Counter,
+            Kind::Gauge => MetricType::Gauge,
+            Kind::Histogram => MetricType::Histogram,
+        };
+        hostcalls::define_metric(kind, name).ok()
+    }
+
+    fn record(&mut self, _: Kind, id: u32, value: u64) {
+        // Recording to a counter adds to it.
+        _ = hostcalls::record_metric(id, value);
+    }
+}

@@ -1,0 +1,266 @@
+//! One worker's streams under one configuration, the tick that wakes them, and their deferred work.
+
+use core::cell::RefCell;
+use core::time::Duration;
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+
+use hashbrown::HashMap;
+use tokenclock_core::attempt::{Change, status_reply, strip_mark};
+use tokenclock_core::config::Config;
+use tokenclock_core::guard::Guard;
+use tokenclock_core::names::header;
+use tokenclock_core::time::Instant;
+
+use crate::deferred::Deferred;
+use crate::host::{Flow, Host, Piece, Property, Side};
+use crate::stream::{Env, Followup, HeaderPauseSupport, Step, Stream, Task};
+
+/// Envoy runs a tick's replies inside one another, and some hundreds overflow the VM's stack.
+const MOST_ACTIONS: usize = 64;
+
+/// A tick this late means that the worker stood still. What came meanwhile is read before anything
+/// is cut for not having come.
+const STOOD_STILL: Duration = Duration::from_millis(100);
+const CATCH_UP: Duration = Duration::from_millis(20);
+
+/// How long after it asks a stream is looked at again. A cut stream is reset then, and clients lose
+/// an error event if the reset follows sooner.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+const SOON: Duration = Duration::from_millis(1);
+
+/// What the filter does with a stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// Not an LLM call.
+    Passing,
+    /// A request for the status path.
+    Answered,
+    Guarded,
+}
+
+pub type Jobs<H> = Deferred<H, Job<H>>;
+
+/// A stream's deferred task.
+pub struct Job<H> {
+    worker: Weak<RefCell<Worker<H>>>,
+    stream: u32,
+    task: Task,
+}
+
+impl<H: Host> Job<H> {
+    pub fn run(self) {
+        if let Some(worker) = self.worker.upgrade()
+            && let Ok(mut worker) = worker.try_borrow_mut()
+        {
+            worker.visit(self.stream, |stream, env| stream.run_task(env, self.task));
+        }
+    }
+}
+
+pub struct Worker<H> {
+    root: u32,
+    this: Weak<RefCell<Self>>,
+    env: Env<H>,
+    streams: HashMap<u32, Box<Stream>>,
+    jobs: Jobs<H>,
+    /// Streams that asked for [`Followup::WatchUpload`].
+    watched: VecDeque<u32>,
+    /// Streams that asked for [`Followup::LookAgain`], in the order in which they are due.
+    revisits: VecDeque<(Instant, u32)>,
+    /// When the next tick is set for.
+    tick_due: Option<Instant>,
+    catching_up: bool,
+}
+
+impl<H: Host> Worker<H> {
+    pub fn start(host: H, root: u32, config: Config, jobs: Jobs<H>) -> Rc<RefCell<Self>> {
+        let (name, now) = (host.text_property(Property::PluginName), host.now());
+        let (store, sink) = (Rc::new(host.clone()), Box::new(host.clone()));
+        let guard = Guard::new(config, &name, store, sink, now.as_micros());
+        Rc::new_cyclic(|this| {
+            RefCell::new(Self {
+                root,
+                this: this.clone(),
+                env: Env { host, guard, now, header_pause: HeaderPauseSupport::Unknown },
+                streams: HashMap::new(),
+                jobs,
+                watched: VecDeque::new(),
+                revisits: VecDeque::new(),
+                tick_due: None,
+                catching_up: false,
+            })
+        })
+    }
+
+    /// The request's headers have come.
+    pub fn open(&mut self, id: u32, end: bool) -> (Role, Flow) {
+        let env = &mut self.env;
+        let block = env.host.headers(Side::Request);
+        let headers = block.parse();
+        env.now = env.host.now();
+        if headers.get(header::BACKEND).is_some() {
+            env.host.change_header(Side::Request, &Change::Remove(header::BACKEND));
+        }
+        if let Some(reply) = status_reply(&mut env.guard, env.now, &headers) {
+            env.host.send_reply(&reply);
+            return (Role::Answered, Flow::Pause);
+        }
+        let Some(stream) = Stream::open(env, id, &headers, end) else {
+            return (Role::Passing, Flow::Continue);
+        };
+        let mut stream = Box::new(stream);
+        let step = stream.request_headers(env, &headers, end);
+        self.streams.insert(id, stream);
+        (Role::Guarded, self.finish_callback(id, step))
+    }
+
+    pub fn request_body(&mut self, id: u32, piece: Piece) -> Flow {
+        // Over HTTP/1.1 the end has a callback of its own, which is not worth reading the clock for.
+        if self.streams.get(&id).is_some_and(|stream| stream.request_is_sent()) {
+            return Flow::Continue;
+        }
+        self.on_stream(id, |stream, env| stream.request_body(env, piece))
+    }
+
+    pub fn response_headers(&mut self, id: u32, end: bool) -> Flow {
+        self.on_stream(id, |stream, env| stream.response_headers(env, end).into())
+    }
+
+    pub fn response_body(&mut self, id: u32, piece: Piece) -> Flow {
+        self.on_stream(id, |stream, env| stream.response_body(env, piece))
+    }
+
+    /// For a response that is not guarded: no backend may ask the front hop for a retry.
+    pub fn strip_retry_mark(&self) {
+        let Env { host, guard, .. } = &self.env;
+        let block = host.headers(Side::Response);
+        host.change_headers(Side::Response, &strip_mark(&guard.config, &block.parse()));
+    }
+
+    pub fn close(&mut self, id: u32) {
+        if let Some(stream) = self.streams.remove(&id) {
+            self.env.now = self.env.host.now();
+            stream.close(&mut self.env);
+            self.tick_in_time();
+        }
+    }
+
+    pub fn tick(&mut self) {
+        let now = self.env.host.now();
+        let late = self.tick_due.take().is_some_and(|due| now - due > STOOD_STILL);
+        self.env.now = now;
+        self.catching_up = late && !self.catching_up;
+        if self.catching_up {
+            return self.tick_at(Some(now + CATCH_UP));
+        }
+        let mut actions_left = MOST_ACTIONS;
+        self.revisit_streams(&mut actions_left);
+        self.watch_uploads(&mut actions_left);
+        self.wake_streams(&mut actions_left);
+        self.tick_at(self.next_wake());
+    }
+
+    pub fn retire(&mut self) {
+        self.env.guard.retire(self.env.host.now());
+    }
+
+    /// Runs a callback of the stream that is Envoy's current context.
+    fn on_stream(
+        &mut self,
+        id: u32,
+        callback: impl FnOnce(&mut Stream, &mut Env<H>) -> Step,
+    ) -> Flow {
+        self.env.now = self.env.host.now();
+        let Some(stream) = self.streams.get_mut(&id) else { return Flow::Continue };
+        let step = callback(stream, &mut self.env);
+        self.finish_callback(id, step)
+    }
+
+    fn finish_callback(&mut self, id: u32, step: Step) -> Flow {
+        if step.followup != Followup::None {
+            self.follow_up(id, step.followup);
+        }
+        self.tick_in_time();
+        step.flow
+    }
+
+    /// Works on a stream from outside its own callbacks, if it is still open.
+    fn visit<R>(&mut self, id: u32, work: impl FnOnce(&mut Stream, &mut Env<H>) -> R) -> Option<R> {
+        let stream = self.streams.get_mut(&id)?;
+        self.env.host.enter(id).then(|| work(stream, &mut self.env))
+    }
+
+    fn follow_up(&mut self, stream: u32, followup: Followup) {
+        match followup {
+            Followup::None => {}
+            Followup::WatchUpload => self.watched.push_back(stream),
+            Followup::LookAgain => self.revisits.push_back((self.env.now + LOOK_AGAIN, stream)),
+            Followup::Defer(tasks) => {
+                for &task in tasks.in_order() {
+                    self.jobs.post(self.root, Job { worker: self.this.clone(), stream, task });
+                }
+            }
+        }
+    }
+
+    fn revisit_streams(&mut self, actions_left: &mut usize) {
+        let now = self.env.now;
+        while *actions_left > 0
+            && let Some((_, id)) = self.revisits.pop_front_if(|(due, _)| *due <= now)
+        {
+            if let Some(followup) = self.visit(id, Stream::look_again) {
+                self.follow_up(id, followup);
+                *actions_left -= 1;
+            }
+        }
+    }
+
+    fn watch_uploads(&mut self, actions_left: &mut usize) {
+        for _ in 0..self.watched.len() {
+            if *actions_left > 0
+                && let Some(id) = self.watched.pop_front()
+                && let Some(followup) = self.visit(id, Stream::watch_upload)
+            {
+                self.follow_up(id, followup);
+                *actions_left -= usize::from(followup != Followup::WatchUpload);
+            }
+        }
+    }
+
+    fn wake_streams(&mut self, actions_left: &mut usize) {
+        while *actions_left > 0
+            && let Some((id, wake)) = self.env.guard.poll(self.env.now)
+        {
+            if let Some(stream) = self.streams.get_mut(&id)
+                && let Some(action) = stream.wake(&mut self.env, wake)
+                && let Some(followup) = self.visit(id, |stream, env| stream.act(env, action))
+            {
+                self.follow_up(id, followup);
+                *actions_left -= 1;
+            }
+        }
+    }
+
+    fn next_wake(&self) -> Option<Instant> {
+        let watch = (!self.watched.is_empty()).then(|| self.env.now + SOON);
+        let revisit = self.revisits.front().map(|(due, _)| *due);
+        [self.env.guard.next_wake(), watch, revisit].into_iter().flatten().min()
+    }
+
+    fn tick_in_time(&mut self) {
+        let due = self.next_wake().map(|due| due.max(self.env.now + SOON));
+        if !self.catching_up && due.is_some_and(|due| self.tick_due.is_none_or(|set| due < set)) {
+            self.tick_at(due);
+        }
+    }
+
+    /// Setting the period restarts Envoy's timer, which makes it a one-shot alarm.
+    fn tick_at(&mut self, due: Option<Instant>) {
+        let now = self.env.now;
+        let ms = due.map(|due| ((due - now).as_micros() as u64).div_ceil(1000).max(1));
+        self.tick_due = due.map(|due| due.max(now));
+        self.env.host.set_tick_period(Duration::from_millis(ms.unwrap_or(0)));
+    }
+}
