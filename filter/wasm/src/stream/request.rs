@@ -172,7 +172,10 @@ impl RequestSide {
 
     /// Sends on a request that was dispatched outside its own callbacks.
     pub fn resume(&mut self, host: &impl Host) {
-        self.buffer.resume(host);
+        // The start of a body that is to be edited would go with the headers, so they wait for the rest.
+        if !matches!(self.state, State::Collecting) || self.buffer.len() == 0 {
+            self.buffer.resume(host);
+        }
     }
 
     /// Says whether the body has changed.

@@ -163,3 +163,18 @@ fn a_waiting_refusal_replaces_envoys_own_413() {
     let body: Value = serde_json::from_slice(&envoy.client(id).body).unwrap();
     assert_eq!(body["error"]["code"], "queue_full");
 }
+
+#[test]
+fn a_slot_that_comes_in_the_middle_of_an_upload_does_not_split_the_edit() {
+    let mut envoy = start(HELD, r#"{"backends": {"a": {"max_concurrent": 1, "model": "larger"}}}"#);
+    let first = envoy.streaming_call();
+    let id = envoy.begin(&[("expect", "100-continue")]);
+    // The client stops waiting for its 100 Continue, while the request waits for a slot.
+    envoy.wait(ms(1000));
+    let (start, rest) = PROMPT.split_at(30);
+    envoy.upload(id, start, false);
+    envoy.finish(first);
+    envoy.wait(ms(10));
+    envoy.upload(id, rest, true);
+    assert_eq!(envoy.backend(id).text(), renamed(PROMPT));
+}
