@@ -5,7 +5,9 @@ RELEASE := a675b573336dd6e10e9a7c74ad1929e39b07309f
 RELEASED_TREE := $(CACHE)/released-$(RELEASE)
 RELEASED_WASM := $(RELEASED_TREE).wasm
 
-.PHONY: released-wasm
+CI_TARGETS += test-upgrade
+
+.PHONY: released-wasm test-released test-upgrade
 
 $(RELEASED_TREE):
 	mk/released.sh unpack $(RELEASE) $@
@@ -16,3 +18,12 @@ $(RELEASED_WASM): | $(RELEASED_TREE) filter
 
 released-wasm: $(RELEASED_WASM) ## Build the last release's module from git's history
 	@echo $<
+
+# With the features and the target folder of `make lint`, so that the dependencies are checked once.
+test-released: filter | $(RELEASED_TREE) ## Compile the last release's tests and public paths against today's crates
+	mk/released.sh workspace $(RELEASED_TREE) $(TARGET_DIR)/released
+	cargo check --locked --manifest-path $(TARGET_DIR)/released/Cargo.toml --target-dir $(TARGET_DIR) \
+		--workspace --test 'released_*'
+
+test-upgrade: filter $(RELEASED_WASM) ## Upgrade from the last release and roll back, with streams open
+	RELEASED_WASM=$(abspath $(RELEASED_WASM)) cargo test --locked --workspace --test e2e from_release:: -- --ignored

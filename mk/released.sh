@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The steps of mk/released.mk. Each result appears whole or not at all.
+# The steps of mk/released.mk.
 set -euo pipefail
 
 target=wasm32-unknown-unknown
@@ -40,7 +40,34 @@ module() {
     mv "$draft/$target/filter/tokenclock_wasm.wasm" "$out"
 }
 
-# Sets $draft to a temporary folder beside the given path.
+# workspace TREE FOLDER: lays out today's workspace, as links, with the tree's tests in place of its own.
+workspace() {
+    local tree=$1 folder=$2 crate test name parent entry
+    rm -rf "$folder"
+    for crate in filter/core testbed; do
+        mkdir -p "$folder/$crate"
+        cp -Rp "$tree/$crate/tests" "$crate/Cargo.toml" "$folder/$crate"
+        # Under their own names they would share cargo's records with today's tests, and pass unread.
+        for test in "$tree/$crate"/tests/*; do
+            name=$(basename "$test" .rs)
+            if [[ -d $test ]]; then test=$test/main.rs; fi
+            add_test "$folder/$crate" "$name" "${test#"$tree/$crate/"}"
+        done
+    done
+    add_test "$folder/testbed" paths ../testdata/released/paths.rs
+    for parent in . filter filter/core filter/core/tests testbed testbed/tests; do
+        for entry in "$parent"/*; do
+            if [[ $entry != ./target && ! -e $folder/$entry ]]; then ln -s "$PWD/$entry" "$folder/$entry"; fi
+        done
+    done
+}
+
+# add_test CRATE NAME PATH
+add_test() {
+    printf '\n[[test]]\nname = "released_%s"\npath = "%s"\n' "$2" "$3" >>"$1/Cargo.toml"
+}
+
+# Sets $draft to a temporary folder beside the given path, so that the result appears whole or not at all.
 new_draft() {
     mkdir -p "$(dirname "$1")"
     draft=$(mktemp -d "$1.draft-XXXXXX")
@@ -50,8 +77,9 @@ new_draft() {
 case $1 in
 unpack) unpack "${@:2}" ;;
 module) module "${@:2}" ;;
+workspace) workspace "${@:2}" ;;
 *)
-    echo "error: expected unpack or module, not $1" >&2
+    echo "error: expected unpack, module or workspace, not $1" >&2
     exit 2
     ;;
 esac

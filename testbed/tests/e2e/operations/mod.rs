@@ -2,6 +2,8 @@
 
 mod aborts;
 mod failure;
+mod from_release;
+mod gated;
 mod live;
 mod odd_messages;
 mod updates;

@@ -1,0 +1,278 @@
+# tokenclock in the two-hops set-up: deadlines, admission, metrics, routing, and failover inside a
+# request.
+# Written by `tokenclock generate envoy --setup two-hops`, for Envoy 1.36 or later.
+static_resources:
+  listeners:
+  - name: front
+    address:
+      socket_address:
+        address: "127.0.0.1"
+        port_value: 0
+    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
+    per_connection_buffer_limit_bytes: 1048576
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stat_prefix: front
+          http_filters:
+          - name: envoy.filters.http.router
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+          route_config:
+            virtual_hosts:
+            - name: front
+              domains: ["*"]
+              include_request_attempt_count: true
+              routes:
+              - match:
+                  prefix: /
+                route:
+                  cluster: tokenclock_inner
+                  timeout: 0s
+                  # The filter decides whether, when and where to retry, and asks for it with this
+                  # header. The count is high because each poll of a loading model is one more pass.
+                  retry_policy:
+                    retry_on: retriable-headers
+                    retriable_headers:
+                    - name: x-tokenclock-retry
+                      present_match: true
+                    num_retries: 10000
+                    retry_back_off:
+                      base_interval: 0.001s
+                      max_interval: 0.001s
+                # A larger request is served, but never retried.
+                request_body_buffer_limit: 33554432
+                # These tie the attempts of a call together.
+                request_headers_to_add:
+                - header:
+                    key: x-tokenclock-call
+                    value: "%UNIQUE_ID%"
+                  append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                - header:
+                    key: x-tokenclock-start
+                    value: "%START_TIME(%s%3f)%"
+                  append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                response_headers_to_remove: [x-tokenclock-retry]
+          # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
+          # deadline.
+          stream_idle_timeout: 3660s
+          # Over HTTP/2 the stream window is the buffer limit.
+          http2_protocol_options:
+            initial_stream_window_size: 1048576
+            initial_connection_window_size: 2147483647
+          # Otherwise an HTTP/1.1 client learns of a reset only a second later.
+          delayed_close_timeout: 0s
+          # No client may pick a backend or pose as the front hop, even while the filter is down.
+          # Envoy removes x-envoy-retry-on and its kin by itself.
+          early_header_mutation_extensions:
+          - name: envoy.http.early_header_mutation.header_mutation
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+              mutations:
+              - remove: x-tokenclock-backend
+              - remove: x-tokenclock-call
+              - remove: x-tokenclock-start
+              - remove: x-envoy-attempt-count
+  # The second hop: each attempt passes the filter here. It has no port.
+  - name: tokenclock_inner
+    internal_listener: {}
+    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
+    per_connection_buffer_limit_bytes: 1048576
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stat_prefix: tokenclock_inner
+          http_filters:
+          - name: tokenclock
+            # Envoy reads this file again when a new one is moved into its place.
+            config_discovery:
+              config_source:
+                path_config_source:
+                  path: /tmp/upgrade/filter.yaml
+              type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]
+          - name: envoy.filters.http.router
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+          route_config:
+            virtual_hosts:
+            - name: backends
+              domains: ["*"]
+              # The filter names its choice in a header. Route timeouts are off: it has the
+              # deadlines.
+              routes:
+              # The first backend also serves what the filter does not route, such as GET
+              # /v1/models.
+              - match:
+                  prefix: /
+                route:
+                  cluster: a
+                  timeout: 0s
+                  host_rewrite_literal: "127.0.0.1:8000"
+                # One large read on top of what the filter holds must not end in a 413 or a 500.
+                request_body_buffer_limit: 33554432
+          # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
+          # deadline.
+          stream_idle_timeout: 3660s
+          # Over HTTP/2 the stream window is the buffer limit.
+          http2_protocol_options:
+            initial_stream_window_size: 1048576
+            initial_connection_window_size: 2147483647
+          access_log:
+          # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
+          # Other requests leave an empty line.
+          - name: envoy.access_loggers.stdout
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog
+              log_format:
+                omit_empty_values: true
+                text_format_source:
+                  inline_string: "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n"
+          # Why Envoy could not reach a backend, on standard error.
+          - filter:
+              response_flag_filter:
+                flags: [UF, UH, UO, UC, UR, UPE]
+            name: envoy.access_loggers.stderr
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StderrAccessLog
+              log_format:
+                omit_empty_values: true
+                text_format_source:
+                  inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
+          # When a backend resets while its headers are held, Envoy's own reply bypasses the filter.
+          # Mark it, so that the next pass can decide.
+          local_reply_config:
+            mappers:
+            - filter:
+                and_filter:
+                  filters:
+                  - header_filter:
+                      header:
+                        name: x-envoy-attempt-count
+                        range_match:
+                          start: 1
+                          end: 17
+                  - extension_filter:
+                      name: envoy.access_loggers.extension_filters.cel
+                      typed_config:
+                        "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                        expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-retry
+                  value: reset
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+  clusters:
+  - name: tokenclock_inner
+    load_assignment:
+      cluster_name: tokenclock_inner
+      endpoints:
+      - lb_endpoints:
+        - endpoint:
+            address:
+              envoy_internal_address:
+                server_listener_name: tokenclock_inner
+    # Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.
+    circuit_breakers:
+      thresholds:
+      - max_connections: 1000000
+        max_pending_requests: 1000000
+        max_requests: 1000000
+        max_retries: 1000000
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        # After 250 early resets Envoy takes a connection for an attack and closes it with all its
+        # streams. Clients that give up must not cause that here.
+        common_http_protocol_options:
+          max_requests_per_connection: 200
+        # HTTP/2 needs less memory here than HTTP/1.1.
+        explicit_http_config:
+          http2_protocol_options:
+            initial_stream_window_size: 1048576
+            initial_connection_window_size: 2147483647
+  - name: a
+    load_assignment:
+      cluster_name: a
+      endpoints:
+      - lb_endpoints:
+        - endpoint:
+            address:
+              socket_address:
+                address: "127.0.0.1"
+                port_value: 8000
+    # Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.
+    circuit_breakers:
+      thresholds:
+      - max_connections: 1000000
+        max_pending_requests: 1000000
+        max_requests: 1000000
+        max_retries: 1000000
+    # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
+    per_connection_buffer_limit_bytes: 32768
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        # vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.
+        common_http_protocol_options:
+          idle_timeout: 4s
+        explicit_http_config:
+          http_protocol_options: {}
+# Metrics are at /stats/prometheus. This port can also stop Envoy: keep it private.
+admin:
+  address:
+    socket_address:
+      address: "127.0.0.1"
+      port_value: 9901
+stats_config:
+  # A wasm filter can put labels only into a metric's name. These take them out again.
+  stats_tags:
+  - tag_name: backend
+    regex: "(backend=\\.=(.*?);\\.;)"
+  - tag_name: rule
+    regex: "(rule=\\.=(.*?);\\.;)"
+  - tag_name: input_band
+    regex: "(input_band=\\.=(.*?);\\.;)"
+  - tag_name: token_type
+    regex: "(token_type=\\.=(.*?);\\.;)"
+  - tag_name: reason
+    regex: "(reason=\\.=(.*?);\\.;)"
+  - tag_name: mode
+    regex: "(mode=\\.=(.*?);\\.;)"
+  - tag_name: verdict
+    regex: "(verdict=\\.=(.*?);\\.;)"
+  - tag_name: signal
+    regex: "(signal=\\.=(.*?);\\.;)"
+  # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
+  histogram_bucket_settings:
+  - match:
+      prefix: wasmcustom.tokenclock_queue_wait_ms
+    buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+  - match:
+      prefix: wasmcustom.gen_ai_server_time_to_first_token_ms
+    buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+  - match:
+      prefix: wasmcustom.tokenclock_longest_gap_ms
+    buckets: [5, 25, 50, 100, 250, 500, 1000, 2000, 3000, 5000, 10000, 20000, 30000, 60000, 120000, 300000]
+  - match:
+      prefix: wasmcustom.gen_ai_server_time_per_output_token_ms
+    buckets: [5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000, 2500]
+  - match:
+      prefix: wasmcustom.tokenclock_gap_cv_percent
+    buckets: [5, 10, 20, 30, 40, 50, 60, 80, 100, 150, 200, 300, 500]
+  - match:
+      prefix: wasmcustom.gen_ai_server_request_duration_ms
+    buckets: [100, 250, 500, 1000, 2500, 5000, 10000, 20000, 40000, 80000, 160000, 320000, 900000, 3600000]
+  - match:
+      prefix: wasmcustom.gen_ai_client_token_usage
+    buckets: [4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 1048576]
+bootstrap_extensions:
+- name: envoy.bootstrap.internal_listener
+  typed_config:
+    "@type": type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener
+node:
+  id: tokenclock
+  cluster: tokenclock
