@@ -8,10 +8,14 @@ BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router dist/
 
 LINT_TARGETS += $(TARGET_DIR)/floor.wasm
 
-.PHONY: bench bench-floor bench-tail
+.PHONY: bench bench-released bench-floor bench-tail
 
 bench: build $(PEERS)/installed ## Measure what the filter costs; ARGS="tokens idle" picks measures
 	$(BENCH) cost $(ARGS)
+
+# released.mk is included after this file, so its variable is expanded only in the recipe.
+bench-released: build released-wasm ## Compare the filter's cost with the last release's, side by side
+	dist/tokenclock bench cost --against $(RELEASED_WASM) $(ARGS)
 
 bench-floor: build $(TARGET_DIR)/floor.wasm ## Measure what Envoy alone charges for the filter's calls to it
 	TOKENCLOCK_WASM=$(TARGET_DIR)/floor.wasm $(BENCH) cost tokens first-token prompt memory $(ARGS)

@@ -4,13 +4,13 @@ pub mod envoy;
 mod input;
 mod settings;
 
-use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use tokenclock_core::config;
 
+use crate::diagnose::report::render::terminal::print;
 use crate::document;
 
 #[derive(clap::Args, Debug)]
@@ -69,11 +69,4 @@ fn show_settings(args: &Args) -> Result<bool> {
         }
     }
     Ok(passed)
-}
-
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

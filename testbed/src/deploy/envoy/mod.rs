@@ -9,6 +9,7 @@ pub mod binary;
 pub mod bootstrap;
 pub mod clusters;
 pub mod document;
+pub mod files;
 pub mod listeners;
 pub mod metrics;
 pub mod module;

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::process::{ADMIN_ADDRESS, BOOTSTRAP, Process, STDERR, STDOUT};
-use super::{bootstrap, document, module};
+use super::{bootstrap, document, files, module};
 
 /// Compiling the module takes a second or so, and many times that on a busy machine.
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -40,7 +40,7 @@ impl RunningEnvoy {
     ) -> Result<Self> {
         let folder = new_folder()?;
         let filter_path = folder.path().join(FILTER_FILE);
-        replace(&filter_path, filter_file)?;
+        write_json(&filter_path, filter_file)?;
         let envoy = Self::boot(command, folder, &bootstrap(&filter_path)?).await?;
         let (accepted, _) = envoy.filter_updates().await?;
         ensure!(accepted > 0, "Envoy did not load the filter:\n{}", complaints(&envoy.log()));
@@ -53,7 +53,7 @@ impl RunningEnvoy {
     }
 
     async fn boot(command: Command, folder: TempDir, bootstrap: &Value) -> Result<Self> {
-        replace(&folder.path().join(BOOTSTRAP), bootstrap)?;
+        write_json(&folder.path().join(BOOTSTRAP), bootstrap)?;
         let mut envoy = Self {
             process: Process::spawn(command, folder)?,
             client: crate::http::loopback_builder().timeout(PATIENCE).build()?,
@@ -139,7 +139,7 @@ impl RunningEnvoy {
     pub async fn replace_filter(&self, filter_file: &Value) -> Result<()> {
         let before = self.filter_updates().await?;
         let logged = self.log().len();
-        replace(&self.process.path(FILTER_FILE), filter_file)?;
+        write_json(&self.process.path(FILTER_FILE), filter_file)?;
         let answered = || async { self.filter_updates().await.ok().filter(|now| *now != before) };
         let (accepted, _) = self.wait(START_PATIENCE, "the filter's update", answered).await?;
         ensure!(
@@ -208,9 +208,6 @@ fn new_folder() -> Result<TempDir> {
     Ok(folder)
 }
 
-/// Envoy notices a file only when it is moved into place.
-fn replace(path: &Path, content: &Value) -> Result<()> {
-    let draft = path.with_extension("new");
-    fs::write(&draft, format!("{:#}", document::without_comments(content)))?;
-    Ok(fs::rename(draft, path)?)
+fn write_json(path: &Path, content: &Value) -> Result<()> {
+    files::replace(path, format!("{:#}", document::without_comments(content)).as_bytes())
 }

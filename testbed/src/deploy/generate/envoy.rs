@@ -1,14 +1,12 @@
 //! `tokenclock generate envoy`.
 
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Source;
-use crate::deploy::envoy::{ProxySettings, Setup, bootstrap, document, module};
+use crate::deploy::envoy::{ProxySettings, Setup, bootstrap, document, files, module};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -34,12 +32,12 @@ pub fn run(args: &Args) -> Result<String> {
     }
     if let Some(path) = &args.write_module {
         let path = std::path::absolute(path)?;
-        replace(&path, &module::bytes()?)?;
+        files::replace(&path, &module::bytes()?)?;
         proxy.module = Some(path);
     }
     let Some(path) = filter_file else { return Ok(titled(&proxy, bootstrap::bootstrap(&proxy)?)) };
     let bootstrap = bootstrap::reloadable(&proxy, &path)?;
-    replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
+    files::replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
     Ok(titled(&proxy, bootstrap))
 }
 
@@ -58,16 +56,4 @@ fn titled(proxy: &ProxySettings, body: Value) -> String {
     ) });
     document::extend(&mut titled, body);
     document::to_yaml(&titled)
-}
-
-/// Envoy notices a file only when it is moved into place, and must never see half of one.
-fn replace(path: &Path, content: &[u8]) -> Result<()> {
-    let write = || -> Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        draft.write_all(content)?;
-        draft.as_file().set_permissions(std::fs::Permissions::from_mode(0o644))?;
-        draft.persist(path).map_err(|failed| failed.error)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -12,6 +12,7 @@ use anyhow::Result;
 
 use crate::deploy::deployment::Deployment;
 use crate::deploy::envoy::Setup;
+use crate::diagnose::report::render::terminal::print;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -54,8 +55,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Target::Istio(args) => istio::run(&args)?,
         Target::EnvoyGateway(args) => gateway::run(&args)?,
     };
-    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    print(&text)?;
+    Ok(ExitCode::SUCCESS)
 }

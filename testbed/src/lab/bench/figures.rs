@@ -3,7 +3,7 @@
 use anyhow::Result;
 use comfy_table::Table;
 
-use crate::diagnose::report::stats;
+use crate::diagnose::report::stats::{median, quantile};
 
 /// A table that can be pasted into Markdown.
 pub fn table<const N: usize>(header: [&str; N]) -> Table {
@@ -14,11 +14,6 @@ pub fn table<const N: usize>(header: [&str; N]) -> Table {
 
 pub const fn verdict(met: bool) -> &'static str {
     if met { "met" } else { "MISSED" }
-}
-
-/// By nearest rank; NaN when there are no values.
-pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
-    stats::quantile(values, share).unwrap_or(f64::NAN)
 }
 
 /// Measures every case once per round, starting each round one case later, so that a drift of the
@@ -68,18 +63,15 @@ impl Row {
             None => (&self.values, self.unit, String::new()),
         };
         let target = self.limit.map(|limit| {
-            format!("≤ {} {unit}: {}", digits(limit), verdict(median(judged) <= limit))
+            let met = median(judged.iter().copied()).is_some_and(|median| median <= limit);
+            format!("≤ {} {unit}: {}", digits(limit), verdict(met))
         });
         [self.label.clone(), spread(&self.values, self.unit), ratio, target.unwrap_or_default()]
     }
 }
 
-fn median(values: &[f64]) -> f64 {
-    quantile(values.iter().copied(), 0.5)
-}
-
 fn spread(values: &[f64], unit: &str) -> String {
-    let at = |share| digits(quantile(values.iter().copied(), share));
+    let at = |share| quantile(values.iter().copied(), share).map_or("-".into(), digits);
     let range =
         if values.len() > 1 { format!(" ({}–{})", at(0.0), at(1.0)) } else { String::new() };
     format!("{} {unit}{range}", at(0.5))

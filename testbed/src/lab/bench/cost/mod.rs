@@ -1,13 +1,17 @@
 //! `tokenclock bench cost`: what the filter adds to Envoy's CPU time, memory and delay.
 
+mod against;
 mod requests;
 mod rig;
 mod streams;
 mod tokens;
 
-use anyhow::{Context, Result};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 
+use self::against::Comparison;
 use super::figures::{Row, table};
 
 #[derive(clap::Args, Debug)]
@@ -17,6 +21,9 @@ pub struct Args {
     /// How often each case is measured, in turn with the others
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// Compare with this module, and not with bare Envoy: tokens, first-token, prompt, memory and module
+    #[arg(long, value_name = "FILE.wasm")]
+    against: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -46,6 +53,20 @@ enum Measure {
 }
 
 impl Measure {
+    const COMPARABLE: &[Self] =
+        &[Self::Tokens, Self::FirstToken, Self::Prompt, Self::Memory, Self::Module];
+
+    async fn compare(self, comparison: &Comparison) -> Result<Vec<Row>> {
+        match self {
+            Self::Tokens => comparison.tokens().await,
+            Self::FirstToken => comparison.first_token().await,
+            Self::Prompt => comparison.prompt().await,
+            Self::Memory => comparison.memory().await,
+            Self::Module => comparison.size(),
+            _ => bail!("--against has only tokens, first-token, prompt, memory and module"),
+        }
+    }
+
     async fn run(self, rounds: usize) -> Result<Vec<Row>> {
         match self {
             Self::Tokens => tokens::against_bare(rounds).await,
@@ -67,12 +88,17 @@ impl Measure {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let measures =
-        if args.measures.is_empty() { Measure::value_variants() } else { &args.measures };
+    let rounds = args.rounds.into();
+    let comparison = args.against.map(|other| Comparison::new(&other, rounds)).transpose()?;
+    let all = if comparison.is_some() { Measure::COMPARABLE } else { Measure::value_variants() };
+    let measures = if args.measures.is_empty() { all } else { &args.measures };
     for measure in measures {
         let value = measure.to_possible_value().context("a measure has no name")?;
         println!("\n{}: {}\n", value.get_name(), value.get_help().cloned().unwrap_or_default());
-        let rows = measure.run(args.rounds.into()).await?;
+        let rows = match &comparison {
+            Some(comparison) => measure.compare(comparison).await?,
+            None => measure.run(rounds).await?,
+        };
         let mut table = table(["Case", "Median (range)", "Ratio within a round", "Target"]);
         println!("{}", table.add_rows(rows.iter().map(Row::cells)));
     }

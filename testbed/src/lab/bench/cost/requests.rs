@@ -3,31 +3,46 @@
 use anyhow::Result;
 
 use super::rig::{self, USUAL_PROMPT};
-use crate::lab::bench::figures::{Row, interleave, quantile};
+use crate::diagnose::report::stats::median;
+use crate::lab::bench::figures::{Row, interleave};
 use crate::lab::bench::proxy::Proxy;
 use crate::lab::client::{Call, Client};
-use crate::lab::harness::Setup;
-use crate::lab::mock::{Script, ms};
+use crate::lab::harness::{Setup, Spec};
+use crate::lab::mock::{Backend, Script, ms};
 
 /// Ten times the size may cost this much more and still count as linear. A square would give 100.
 const LINEAR: f64 = 15.0;
 
-pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
-    let backend = rig::backend(Script::healthy(1, ms(0))).await?;
-    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
+/// It answers at once, with one token.
+pub async fn instant_backend() -> Result<Backend> {
+    rig::backend(Script::healthy(1, ms(0))).await
+}
+
+/// For each proxy and round, the median microseconds to the first token, and of CPU per call.
+pub async fn short_calls<const N: usize>(
+    rounds: usize,
+    proxies: &[Proxy; N],
+) -> Result<[[Vec<f64>; 2]; N]> {
     let (client, call) = (Client::loopback()?, rig::call(USUAL_PROMPT));
     let round = async |_: &()| {
         // A call takes so little time that the proxies can take turns call by call.
-        let calls = interleave(1000, &proxies, async |proxy| {
+        let calls = interleave(1000, proxies, async |proxy| {
             let (seconds, reply) = proxy.cpu_during(rig::complete(&client, proxy, &call)).await?;
             Ok([reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6, seconds * 1e6])
         });
-        Ok(calls.await?.map(|calls| columns(&calls).map(|values| quantile(values, 0.5))))
+        Ok(calls
+            .await?
+            .map(|calls| columns(&calls).map(|values| median(values).unwrap_or(f64::NAN))))
     };
     round(&()).await?;
     let [medians] = interleave(rounds, &[()], round).await?;
-    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu]] =
-        columns(&medians).map(|rounds| columns(&rounds));
+    Ok(columns(&medians).map(|rounds| columns(&rounds)))
+}
+
+pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
+    let backend = instant_backend().await?;
+    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
+    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu]] = short_calls(rounds, &proxies).await?;
     Ok(vec![
         Row::new("bare Envoy", "µs", &bare),
         Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.3),
@@ -38,15 +53,14 @@ pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
     ])
 }
 
+/// Over its buffer limit the filter would not read a request, which costs less.
+pub fn roomy_spec(setup: Setup, backend: &Backend) -> Spec {
+    Spec { buffer_limit: 16 << 20, ..rig::spec(setup, backend) }
+}
+
 pub async fn prompt(rounds: usize) -> Result<Vec<Row>> {
-    let backend = rig::backend(Script::healthy(1, ms(0))).await?;
-    let proxies = rig::three(|setup| {
-        let mut spec = rig::spec(setup, &backend);
-        // Over this limit the filter would not read the request, which costs less.
-        spec.buffer_limit = 16 << 20;
-        spec
-    });
-    let proxies = proxies.await?;
+    let backend = instant_backend().await?;
+    let proxies = rig::three(|setup| roomy_spec(setup, &backend)).await?;
     let (small, large) = (rig::call(1_000_000), rig::call(10_000_000));
     let results = interleave(rounds, &proxies, async |proxy| {
         Ok([cpu_per_call(proxy, &small, 50).await?, cpu_per_call(proxy, &large, 10).await?])
@@ -64,7 +78,7 @@ pub async fn prompt(rounds: usize) -> Result<Vec<Row>> {
 }
 
 /// Milliseconds per call, one call at a time, after one that opens the connections.
-async fn cpu_per_call(proxy: &Proxy, call: &Call, count: u32) -> Result<f64> {
+pub async fn cpu_per_call(proxy: &Proxy, call: &Call, count: u32) -> Result<f64> {
     let client = Client::loopback()?;
     rig::complete(&client, proxy, call).await?;
     let calls = async {

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::rig::{self, USUAL_PROMPT};
-use crate::lab::bench::figures::{Row, interleave, quantile};
+use crate::diagnose::report::stats::quantile;
+use crate::lab::bench::figures::{Row, interleave};
 use crate::lab::bench::proxy::Proxy;
 use crate::lab::client::{Call, Client};
-use crate::lab::harness::Setup;
+use crate::lab::harness::{Setup, Spec};
 use crate::lab::mock::{Backend, Script, ms};
 
 const STREAMS: usize = 5000;
@@ -23,17 +24,21 @@ async fn silent_after_tokens() -> Result<Backend> {
     rig::backend(Script::new().role().tokens(3, ms(5)).text(LAST_WORD).hang()).await
 }
 
-pub async fn memory(rounds: usize) -> Result<Vec<Row>> {
+/// Envoy keeps the memory that it has freed, so each measurement starts a new one.
+pub async fn kib_per_stream(spec: impl FnOnce(&Backend) -> Spec) -> Result<f64> {
     let call = rig::call(USUAL_PROMPT);
+    let backend = silent_after_tokens().await?;
+    let proxy = Proxy::envoy(spec(&backend)).await?;
+    let _warm = rig::open(&proxy, &call, 20, LAST_WORD).await?;
+    let before = proxy.resident_kib()?;
+    let _open = rig::open(&proxy, &call, STREAMS, LAST_WORD).await?;
+    Ok((proxy.resident_kib()? - before) / STREAMS as f64)
+}
+
+pub async fn memory(rounds: usize) -> Result<Vec<Row>> {
     let setups = [Setup::Bare, Setup::Held, Setup::TwoHops];
     let results = interleave(rounds, &setups, async |&setup| {
-        // Envoy keeps the memory that it has freed, so each round needs a new one.
-        let backend = silent_after_tokens().await?;
-        let proxy = Proxy::envoy(rig::quiet_spec(setup, &backend)).await?;
-        let _warm = rig::open(&proxy, &call, 20, LAST_WORD).await?;
-        let before = proxy.resident_kib()?;
-        let _open = rig::open(&proxy, &call, STREAMS, LAST_WORD).await?;
-        Ok((proxy.resident_kib()? - before) / STREAMS as f64)
+        kib_per_stream(|backend| rig::quiet_spec(setup, backend)).await
     });
     let [bare, one, two] = results.await?;
     Ok(vec![
@@ -75,7 +80,7 @@ pub async fn lateness(rounds: usize) -> Result<Vec<Row>> {
                 })
             });
         let late = try_join_all(calls).await?.into_iter().collect::<Result<Vec<_>>>()?;
-        Ok(quantile(late, 0.99))
+        quantile(late, 0.99).context("no call was made")
     };
     interleave(1, &proxies, measure).await?;
     let [bare, one] = interleave(rounds, &proxies, measure).await?;

@@ -12,9 +12,10 @@ use crate::lab::bench::proxy::Proxy;
 use crate::lab::harness::Setup;
 use crate::lab::mock::{Backend, Script, ms};
 
+pub const STREAMS: u64 = 200;
 const TOKENS: usize = 200;
 
-async fn backend() -> Result<Backend> {
+pub async fn backend() -> Result<Backend> {
     let backend = rig::backend(Script::new()).await?;
     let answer = Script::healthy(TOKENS, ms(20));
     // vllm-router checks its backends' health.
@@ -25,7 +26,7 @@ async fn backend() -> Result<Backend> {
 }
 
 /// Microseconds per token over whole calls, so that what a call costs once is included.
-async fn per_token<const N: usize>(
+pub async fn per_token<const N: usize>(
     rounds: usize,
     proxies: &[Proxy; N],
     streams: u64,
@@ -50,7 +51,7 @@ async fn per_token<const N: usize>(
 pub async fn against_bare(rounds: usize) -> Result<Vec<Row>> {
     let backend = backend().await?;
     let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
-    let [bare, one, two] = per_token(rounds, &proxies, 200).await?;
+    let [bare, one, two] = per_token(rounds, &proxies, STREAMS).await?;
     Ok(vec![
         Row::new("bare Envoy", "µs", &bare),
         Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.15),
@@ -80,7 +81,7 @@ pub async fn workers(rounds: usize) -> Result<Vec<Row>> {
     let start = |setup, workers| Proxy::envoy(rig::spec(setup, &backend).with_workers(workers));
     let (bare, held) = (Setup::Bare, Setup::Held);
     let proxies = tokio::try_join!(start(bare, 1), start(bare, 2), start(held, 1), start(held, 2))?;
-    let [bare_1, bare_2, one_1, one_2] = per_token(rounds, &proxies.into(), 200).await?;
+    let [bare_1, bare_2, one_1, one_2] = per_token(rounds, &proxies.into(), STREAMS).await?;
     Ok(vec![
         Row::new("bare Envoy, two workers", "µs", &bare_2).versus("one worker", &bare_1),
         Row::new("one hop, two workers", "µs", &one_2).versus("one worker", &one_1).at_most(1.1),

@@ -5,7 +5,8 @@ use comfy_table::Table;
 use super::contenders::Contender;
 use super::sdk::{Fate, Seen};
 use super::workload::PATIENCE;
-use crate::lab::bench::figures::{quantile, table as new_table, verdict};
+use crate::diagnose::report::stats::quantile;
+use crate::lab::bench::figures::{table as new_table, verdict};
 
 /// What one contender did with one or more seeds.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +39,7 @@ impl Run {
     }
 
     pub fn first_token(&self, share: f64) -> f64 {
-        quantile(self.calls.iter().map(Seen::wait_s), share)
+        quantile(self.calls.iter().map(Seen::wait_s), share).unwrap_or(f64::NAN)
     }
 
     fn completed(&self) -> f64 {
@@ -80,7 +81,8 @@ pub fn table(contenders: &[Contender], runs: &[Run]) -> Table {
         "Proxy CPU",
     ]);
     for (contender, run) in contenders.iter().zip(runs) {
-        let gap = quantile(run.calls.iter().filter_map(|call| call.longest_gap_s), 0.99);
+        let gap = quantile(run.calls.iter().filter_map(|call| call.longest_gap_s), 0.99)
+            .unwrap_or(f64::NAN);
         let times = [run.first_token(0.5), run.first_token(0.95), run.first_token(0.99), gap];
         let fates = [Fate::InBudget, Fate::Late, Fate::Failed, Fate::Hung, Fate::Truncated];
         let mut row = vec![contender.name.clone()];
