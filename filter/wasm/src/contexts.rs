@@ -112,7 +112,7 @@ impl<H: Host> Http<H> {
     fn if_guarded(&self, callback: impl FnOnce(&mut Worker<H>) -> Flow) -> Flow {
         match self.role {
             Role::Guarded => self.worker.with(callback).unwrap_or(Flow::Continue),
-            Role::Passing | Role::Answered => Flow::Continue,
+            Role::Passing | Role::Answered | Role::Claimed => Flow::Continue,
         }
     }
 }

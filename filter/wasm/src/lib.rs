@@ -10,6 +10,7 @@
 
 #[cfg(target_arch = "wasm32")]
 mod callbacks;
+mod claim;
 mod contexts;
 mod deferred;
 mod host;

@@ -12,6 +12,7 @@ use tokenclock_core::guard::Guard;
 use tokenclock_core::names::header;
 use tokenclock_core::time::Instant;
 
+use crate::claim;
 use crate::deferred::Deferred;
 use crate::host::{Flow, Host, Piece, Property, Side};
 use crate::stream::{Env, Followup, HeaderPauseSupport, Step, Stream, Task};
@@ -38,6 +39,8 @@ pub enum Role {
     /// A request for the status path.
     Answered,
     Guarded,
+    /// An earlier copy of the filter guards it.
+    Claimed,
 }
 
 pub type Jobs<H> = Deferred<H, Job<H>>;
@@ -76,6 +79,9 @@ pub struct Worker<H> {
 
 impl<H: Host> Worker<H> {
     pub fn start(host: H, root: u32, config: Config, jobs: Jobs<H>) -> Rc<RefCell<Self>> {
+        // A root context's first period adds it to Envoy's table of timers. If that happens during
+        // another root context's tick, the table moves and Envoy crashes. So it is added here.
+        host.set_tick_period(Duration::ZERO);
         let (name, now) = (host.text_property(Property::PluginName), host.now());
         let (store, sink) = (Rc::new(host.clone()), Box::new(host.clone()));
         let guard = Guard::new(config, &name, store, sink, now.as_micros());
@@ -97,6 +103,10 @@ impl<H: Host> Worker<H> {
     /// The request's headers have come.
     pub fn open(&mut self, id: u32, end: bool) -> (Role, Flow) {
         let env = &mut self.env;
+        if claim::is_claimed(&env.host) {
+            env.guard.warn_once("twice", |_| claim::WARNING.into());
+            return (Role::Claimed, Flow::Continue);
+        }
         let block = env.host.headers(Side::Request);
         let headers = block.parse();
         env.now = env.host.now();
@@ -110,6 +120,7 @@ impl<H: Host> Worker<H> {
         let Some(stream) = Stream::open(env, id, &headers, end) else {
             return (Role::Passing, Flow::Continue);
         };
+        claim::claim(&env.host);
         let mut stream = Box::new(stream);
         let step = stream.request_headers(env, &headers, end);
         self.streams.insert(id, stream);
@@ -136,7 +147,11 @@ impl<H: Host> Worker<H> {
     pub fn strip_retry_mark(&self) {
         let Env { host, guard, .. } = &self.env;
         let block = host.headers(Side::Response);
-        host.change_headers(Side::Response, &strip_mark(&guard.config, &block.parse()));
+        let changes = strip_mark(&guard.config, &block.parse());
+        // A later copy of the filter may guard what this one lets pass, and then the mark is its own.
+        if !changes.is_empty() && !claim::is_claimed(host) {
+            host.change_headers(Side::Response, &changes);
+        }
     }
 
     pub fn close(&mut self, id: u32) {

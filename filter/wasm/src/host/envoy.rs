@@ -12,7 +12,7 @@ use tokenclock_core::metrics::{Kind, Sink};
 use tokenclock_core::shared::Store;
 use tokenclock_core::time::Instant;
 
-use super::{HeaderBlock, Host, Property, Side, raw};
+use super::{CLAIM, HeaderBlock, Host, Property, Side, raw};
 
 #[derive(Clone, Copy)]
 pub struct Envoy;
@@ -63,6 +63,7 @@ impl Host for Envoy {
             Property::Cluster => "xds\0cluster_name",
             Property::ResponseDetails => "response\0code_details",
             Property::RequestSize => "request\0total_size",
+            Property::Claim => CLAIM,
         })
     }
 

@@ -59,7 +59,11 @@ pub enum Property {
     /// The bytes of the request that Envoy has (header names and values, and body), as a
     /// little-endian `u64`.
     RequestSize,
+    /// The stream's filter state of the name [`CLAIM`].
+    Claim,
 }
+
+pub const CLAIM: &str = "tokenclock_claim";
 
 /// Calls about a stream go to Envoy's current context. None panics, whatever phase that is in.
 pub trait Host: Store + Sink + Clone + 'static {

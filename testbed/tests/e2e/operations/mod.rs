@@ -6,4 +6,5 @@ mod from_release;
 mod gated;
 mod live;
 mod odd_messages;
+mod twice;
 mod updates;

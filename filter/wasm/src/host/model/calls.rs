@@ -11,7 +11,7 @@ use tokenclock_core::time::Instant;
 
 use super::lane::Data;
 use super::state::{AfterCall, Queue, State};
-use crate::host::{HeaderBlock, Host, Property, Side};
+use crate::host::{CLAIM, HeaderBlock, Host, Property, Side};
 
 #[derive(Clone)]
 pub struct ModelHost(Rc<RefCell<State>>);
@@ -52,7 +52,11 @@ impl Host for ModelHost {
     fn set_tick_period(&self, period: Duration) {
         let mut state = self.call();
         let (root, due) = (state.current_root(), state.now + period);
-        state.roots.get_mut(&root).unwrap().timer = (!period.is_zero()).then_some((due, period));
+        let is_configuring = state.called == root;
+        let root = state.roots.get_mut(&root).unwrap();
+        assert!(root.is_in_timer_table || is_configuring, "Envoy's timers may move under a tick");
+        root.is_in_timer_table = true;
+        root.timer = (!period.is_zero()).then_some((due, period));
     }
 
     fn enter(&self, context: u32) -> bool {
@@ -73,6 +77,9 @@ impl Host for ModelHost {
             Property::ResponseDetails => state.current_exchange().details.clone().into(),
             Property::RequestSize => {
                 (state.current_exchange().request_size as u64).to_le_bytes().into()
+            }
+            Property::Claim => {
+                state.current_exchange().filter_state.get(CLAIM).cloned().unwrap_or_default().into()
             }
         }
     }

@@ -57,7 +57,7 @@ impl<M: Module> Proxy<M> {
     /// Makes a root context, which gets the streams from now on.
     pub fn configure(&mut self, configuration: &str) -> u32 {
         self.last_id += 1;
-        let root = RootContext { configuration: configuration.into(), timer: None };
+        let root = RootContext { configuration: configuration.into(), ..RootContext::default() };
         self.state.borrow_mut().roots.insert(self.last_id, root);
         self.call(self.last_id, Callback::Configure);
         self.last_id

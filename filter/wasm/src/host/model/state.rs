@@ -54,6 +54,8 @@ pub struct RootContext {
     pub configuration: Vec<u8>,
     /// When it is next due, and its period.
     pub timer: Option<(Instant, Duration)>,
+    /// It has set a period at least once.
+    pub is_in_timer_table: bool,
 }
 
 pub struct Queue {

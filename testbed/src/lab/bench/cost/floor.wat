@@ -12,6 +12,7 @@
   (import "env" "proxy_enqueue_shared_queue" (func $enqueue (param i32 i32 i32) (result i32)))
   (import "env" "proxy_dequeue_shared_queue" (func $dequeue (param i32 i32 i32) (result i32)))
   (import "env" "proxy_set_effective_context" (func $enter (param i32) (result i32)))
+  (import "env" "proxy_get_property" (func $get_property (param i32 i32 i32 i32) (result i32)))
   (import "env" "proxy_set_property" (func $set_property (param i32 i32 i32 i32) (result i32)))
 
   ;; Below 64: what calls return. From 64 KiB: each stream's state. From 128 KiB: what Envoy copies in.
@@ -45,6 +46,9 @@
   (func (export "proxy_on_delete") (param i32))
 
   (func (export "proxy_on_request_headers") (param i32 i32 i32) (result i32)
+    ;; Whether another copy of the filter has claimed the stream, and this one's claim.
+    (drop (call $get_property (i32.const 128) (i32.const 13) (i32.const 8) (i32.const 12)))
+    (drop (call $set_property (i32.const 128) (i32.const 13) (i32.const 84) (i32.const 1)))
     (call $headers (i32.const 0))
     (call $clock)
     (call $clock)
