@@ -10,7 +10,7 @@ use crate::headers::{Headers, label};
 use crate::names::{Class, header};
 use crate::shared::{Key, key_of};
 use crate::time::from_ms;
-use crate::wire::Endpoint;
+use crate::wire::Operation;
 
 /// Without a tenant, these tell one client from another.
 const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
@@ -18,7 +18,7 @@ const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog
 const LONGEST_DIRECTIVE: usize = 4096;
 
 pub struct Request {
-    pub endpoint: Endpoint,
+    pub endpoint: Operation,
     pub class: Class,
     pub tenant: Option<Key>,
     /// Who sent it, as far as headers tell.
@@ -50,9 +50,9 @@ impl Request {
         let (method, full_path) = (headers.text(":method")?, headers.get(":path")?);
         let full_path = String::from_utf8_lossy(full_path);
         let mapped = config.paths.iter().find(|(path, _)| path.matches(headers.path()));
-        let endpoint = match (mapped, Endpoint::recognise(method, &full_path)) {
-            (Some((_, dialect)), Some(known)) if known.dialect == *dialect => known,
-            (Some((_, dialect)), _) if method == "POST" => Endpoint::of(*dialect),
+        let endpoint = match (mapped, Operation::recognise(method, &full_path)) {
+            (Some((_, dialect)), Some(known)) if known.dialect == (*dialect).into() => known,
+            (Some((_, dialect)), _) if method == "POST" => Operation::of((*dialect).into()),
             (_, known) => known?,
         };
 

@@ -1,7 +1,11 @@
 //! What the events of a stream add up to.
 
+use core::mem;
+
+use super::digest::Digest;
 use super::errors::ErrorKind;
-use super::event::{Count, Counts, Event, Quiet};
+use super::event::{Event, Quiet, Token};
+use super::usage::{Counts, Usage};
 
 /// What one chunk brought.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,32 +16,26 @@ pub struct Reading {
     pub text_bytes: usize,
     /// Some of it is answer text, as opposed to reasoning or a tool call.
     pub visible: bool,
-    /// The backend showed that it is working: with a token, or with a step such as a finished
-    /// block. Comments, pings and empty deltas show nothing.
+    /// The backend showed that it is working. Every event does, known or not, except filler:
+    /// a ping, a comment, the stream's opening, an empty delta, a repeat of the event before.
     pub progress: bool,
-}
-
-/// What the backend reported. The parts are included in their wholes, whatever the dialect does.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub input: Option<u64>,
-    pub output: Option<u64>,
-    /// The part of `input` that came from a cache.
-    pub cached: Option<u64>,
-    /// The part of `output` spent on reasoning.
-    pub reasoning: Option<u64>,
-    pub prefill_ms: Option<f64>,
 }
 
 #[derive(Default)]
 pub struct Answer {
-    pub in_dialect: bool,
-    /// An end marker or an error has come, after which clients read no further.
-    pub closed: bool,
-    pub error: Option<ErrorKind>,
-    pub tool_calls: u32,
-    pub sequence: Option<u64>,
+    in_dialect: bool,
+    closed: bool,
+    has_opening: bool,
+    has_output: bool,
+    began_with_text: bool,
+    worked_unseen: bool,
+    error: Option<ErrorKind>,
+    tool_calls: u32,
+    sequence: Option<u64>,
     quiet: Option<Quiet>,
+    /// That of the latest event that was not filler, unless it was a token.
+    latest: Digest,
+    /// One bit for each choice that has begun, and for each that has finished.
     choices: u128,
     finished: u128,
     counts: Counts,
@@ -46,36 +44,89 @@ pub struct Answer {
 
 impl Answer {
     pub fn add(&mut self, event: &Event, reading: &mut Reading) {
+        let ends_something = (event.last && !self.closed) || event.finished & !self.finished != 0;
+        // A server that reports usage all along shows its hidden work there.
+        let has_new_usage = match &event.counts {
+            Some(counts) if event.has_all_counts => {
+                mem::replace(&mut self.counts, *counts) != *counts
+            }
+            Some(counts) => self.counts.update(counts),
+            None => false,
+        };
         self.in_dialect |= event.in_dialect || event.failed;
         self.closed |= event.last || event.failed;
         self.choices |= event.choices;
         self.finished |= event.finished;
         self.tool_calls = self.tool_calls.saturating_add(event.tool_calls);
-        self.sequence = event.sequence.or(self.sequence);
         self.prefill_ms = event.prefill_ms.or(self.prefill_ms);
         if event.failed && self.error.is_none() {
-            self.error = Some(event.symptoms.kind());
-        }
-        if let Some(counts) = &event.counts {
-            // A server that reports usage all along shows its hidden work there.
-            let before = self.counts.get(Count::Output);
-            reading.progress |= before.is_some() && counts.get(Count::Output) > before;
-            self.counts.update(counts);
+            self.error = Some(event.hints.kind());
         }
 
-        let has_output = event.text_bytes > 0 || event.other_output;
-        self.quiet = match (event.quiet, self.quiet) {
-            (Some(Quiet::Closed), Some(Quiet::UntilNext)) => self.quiet,
+        let is_opening = event.may_open && !mem::replace(&mut self.has_opening, true);
+        let had_output = self.has_output;
+        if let Some(token) = event.token() {
+            self.has_output = true;
+            self.began_with_text |= !had_output && token.visible;
+            self.add_token(&token, reading);
+        } else {
+            self.sequence = event.sequence.or(self.sequence);
+            self.change_quiet(event.quiet);
+            let is_news = self.is_news(event) && !is_opening;
+            reading.progress |=
+                is_news || ends_something || (has_new_usage && self.counts.has_output());
+        }
+        if !had_output {
+            self.worked_unseen |= self.quiet.is_some() || self.counts.has_reasoning();
+        }
+    }
+
+    /// Adds the part of an event that is its output. This is all that the fast path runs.
+    #[inline]
+    pub fn add_token(&mut self, token: &Token, reading: &mut Reading) {
+        self.sequence = token.sequence.or(self.sequence);
+        self.latest = Digest::default();
+        if token.quiet.is_some() {
+            self.change_quiet(token.quiet);
+        } else if self.quiet.is_some() && token.visible && self.choices.count_ones() <= 1 {
+            // With several choices, one's text says nothing about another's tool call.
+            self.quiet = None;
+        }
+        reading.tokens = reading.tokens.saturating_add(1);
+        reading.text_bytes = reading.text_bytes.saturating_add(token.text_bytes);
+        reading.visible |= token.visible;
+        reading.progress = true;
+    }
+
+    fn change_quiet(&mut self, change: Option<Quiet>) {
+        self.quiet = match (change, self.quiet) {
+            (None, _) | (Some(Quiet::Closed), Some(Quiet::UntilNext)) => self.quiet,
             (Some(Quiet::Closed | Quiet::Over), _) => None,
-            (Some(begun), _) => Some(begun),
-            // One choice's text says nothing about another's tool call.
-            (None, _) if event.visible && self.choices.count_ones() <= 1 => None,
-            (None, _) => self.quiet,
+            (begun, _) => begun,
         };
-        reading.tokens = reading.tokens.saturating_add(has_output.into());
-        reading.text_bytes = reading.text_bytes.saturating_add(event.text_bytes);
-        reading.visible |= event.visible;
-        reading.progress |= has_output || event.progress || event.last || event.finished != 0;
+    }
+
+    /// Whether an event without output says something that the one before it did not.
+    fn is_news(&mut self, event: &Event) -> bool {
+        if event.keep_alive || event.filler || event.digest.is_empty() {
+            return false;
+        }
+        !event.digest.repeats(mem::replace(&mut self.latest, event.digest))
+    }
+
+    /// Notes that the framing itself has ended the stream.
+    pub fn close(&mut self) {
+        self.closed = true;
+    }
+
+    /// Whether an end marker or an error has come, after which clients read no further.
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Whether any event has been one that only this dialect has.
+    pub fn in_dialect(&self) -> bool {
+        self.in_dialect
     }
 
     pub fn ended(&self) -> bool {
@@ -86,18 +137,23 @@ impl Answer {
         self.quiet.is_some() && !self.ended()
     }
 
+    pub fn worked_unseen(&self) -> bool {
+        self.worked_unseen || (self.began_with_text && self.counts.has_reasoning())
+    }
+
+    pub fn error(&self) -> Option<ErrorKind> {
+        self.error
+    }
+
+    pub fn tool_calls(&self) -> u32 {
+        self.tool_calls
+    }
+
+    pub fn next_sequence(&self) -> u64 {
+        self.sequence.map_or(0, |last| last.saturating_add(1))
+    }
+
     pub fn usage(&self) -> Usage {
-        let get = |count| self.counts.get(count);
-        let sum = |counts: &[Count]| {
-            counts.iter().filter_map(|count| get(*count)).reduce(u64::saturating_add)
-        };
-        Usage {
-            input: sum(&[Count::Input, Count::CacheRead, Count::CacheWritten])
-                .or(sum(&[Count::TimedInput, Count::TimedCached])),
-            output: sum(&[Count::Output, Count::Thoughts]).or(get(Count::TimedOutput)),
-            cached: get(Count::Cached).or(get(Count::CacheRead)).or(get(Count::TimedCached)),
-            reasoning: get(Count::Reasoning).or(get(Count::Thoughts)),
-            prefill_ms: self.prefill_ms,
-        }
+        self.counts.usage(self.prefill_ms)
     }
 }

@@ -1,7 +1,7 @@
 //! The errors that backends send, and the ones that we send.
 
 use super::event::Event;
-use super::shape::{Json, Shape, Value, leaf, object};
+use super::shape::{Shape, Value, leaf, object};
 use crate::names::Outcome;
 
 /// How far into an error body its cause is looked for.
@@ -24,28 +24,69 @@ const CONTEXT_LENGTH: &[&str] = &[
     "context size",
     "context_size",
     "context window",
+    "contextwindow",
     "maximum model length",
     "prompt is too long",
     "input is too long",
     "exceeds the maximum number of tokens",
     "`inputs` tokens + `max_new_tokens`",
     "`inputs` must have less than",
+    "context limit",
+    "prompt too long",
+    "prompt exceeds",
+    "too many input tokens",
+    "too many tokens:",
+    "model token limit",
+    "range of input length",
+    "maximum allowed length",
+    "maximum input length",
+    "maximum prompt length",
+    "maximum sequence length",
+    "reduce the length of the",
+    // Servers often name the setting that the prompt has run into.
+    "max_model_len",
+    "max_num_tokens",
+    "max_seq_len",
+    "max_total_tokens",
+    "max_input_len",
+    "max_position_embeddings",
+    "exceeds the kv",
+    "kv cache can hold",
+];
+/// Parts of the finish reasons that name a fault, such as `network_error`, vLLM's `abort` and
+/// DeepSeek's `insufficient_system_resource`. A length limit or a content filter is no fault.
+const FAULTS: &[&str] = &[
+    "error",
+    "abort",
+    "fail",
+    "timeout",
+    "timed_out",
+    "malformed",
+    "unexpected",
+    "insufficient",
+    "overloaded",
+    "unavailable",
+    "rate_limit",
 ];
 /// The status that an error's type or code stands for, for errors inside a 200.
 const IMPLIED_STATUS: &[(&str, u16)] = &[
     ("rate_limit", 429),
     ("ratelimit", 429),
     ("quota", 429),
+    ("throttl", 429),
+    ("too_many_requests", 429),
     ("resource_exhausted", 429),
     ("invalid", 400),
     ("badrequest", 400),
     ("validation", 400),
     ("content_filter", 400),
     ("policy", 400),
+    ("toxic", 400),
     ("too_large", 413),
     ("authentication", 401),
     ("billing", 402),
     ("permission", 403),
+    ("accessdenied", 403),
     ("not_found", 404),
 ];
 
@@ -65,25 +106,49 @@ pub enum ErrorKind {
 
 /// Classifies an HTTP error by its status and the start of its body.
 pub fn classify_error(status: u16, body: &[u8]) -> ErrorKind {
-    let mut symptoms = Symptoms { status: Some(status), ..Symptoms::default() };
-    symptoms.read_message(body);
-    symptoms.kind()
+    let mut hints = ErrorHints { status: Some(status), ..ErrorHints::default() };
+    hints.read_message(body);
+    hints.kind()
 }
 
 /// What the fields of an error give away.
 #[derive(Clone, Copy, Default)]
-pub struct Symptoms {
-    pub status: Option<u16>,
+pub struct ErrorHints {
+    status: Option<u16>,
     implied_status: Option<u16>,
     loading: bool,
     context_length: bool,
 }
 
-impl Symptoms {
+impl ErrorHints {
     fn read_message(&mut self, text: &[u8]) {
         let has_any = |phrases: &[&str]| phrases.iter().any(|phrase| contains(text, phrase));
         self.loading |= has_any(LOADING) && !has_any(FAILED_TO_LOAD);
         self.context_length |= has_any(CONTEXT_LENGTH);
+    }
+
+    /// Reads an error's type or code, such as `rate_limit_error`.
+    pub fn read_code(&mut self, code: &[u8]) {
+        if let Some((_, status)) = IMPLIED_STATUS.iter().find(|(part, _)| contains(code, part)) {
+            // OpenAI gives some rate limits the type of an invalid request.
+            self.implied_status = self.implied_status.max(Some(*status));
+        }
+        self.read_message(code);
+    }
+
+    /// Says whether `reason` names a fault, and reads it as that fault's code if so.
+    pub fn read_finish_reason(&mut self, reason: &[u8]) -> bool {
+        let is_fault = FAULTS.iter().any(|part| contains(reason, part));
+        if is_fault {
+            self.read_code(reason);
+            // Cohere's word for a full context.
+            self.context_length |= reason == b"ERROR_LIMIT";
+        }
+        is_fault
+    }
+
+    pub fn set_status(&mut self, status: u16) {
+        self.status = Some(status);
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -110,7 +175,7 @@ pub static ERROR_FIELDS: Shape<Event> = object(&[
     (
         "type",
         &leaf(|event, value| {
-            event.foreign_type(value);
+            event.kind(value);
             code(event, value);
         }),
     ),
@@ -121,26 +186,22 @@ pub static ERROR_FIELDS: Shape<Event> = object(&[
 
 /// The value of an `error` key. As in the official clients, an empty one is no error.
 pub static ERROR: Shape<Event> = object(&[]).and(&ERROR_FIELDS).on(|event, value| {
-    event.failed |=
-        matches!(value.json, Json::Close { empty: false } | Json::Text { len: 1.., .. });
+    event.failed |= value.has_content();
     message(event, value);
 });
 
-fn message(event: &mut Event, value: &Value<'_>) {
-    event.symptoms.read_message(value.word());
+pub fn message(event: &mut Event, value: &Value<'_>) {
+    event.hints.read_message(value.word());
+    event.note(value);
 }
 
 fn code(event: &mut Event, value: &Value<'_>) {
-    let (symptoms, word) = (&mut event.symptoms, value.word());
-    let number = value.count().or_else(|| str::from_utf8(word).ok()?.parse().ok());
+    let number = value.count().or_else(|| str::from_utf8(value.word()).ok()?.parse().ok());
     if let Some(status @ 400..600) = number {
-        symptoms.status = Some(status as u16);
+        event.hints.set_status(status as u16);
     }
-    if let Some((_, status)) = IMPLIED_STATUS.iter().find(|(part, _)| contains(word, part)) {
-        // OpenAI gives some rate limits the type of an invalid request.
-        symptoms.implied_status = symptoms.implied_status.max(Some(*status));
-    }
-    symptoms.read_message(word);
+    event.hints.read_code(value.word());
+    event.note(value);
 }
 
 /// An error of the filter's own.

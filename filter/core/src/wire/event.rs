@@ -1,61 +1,34 @@
 //! What one event says, in terms that all dialects share.
 
-use core::num::NonZeroU32;
-
-use super::errors::Symptoms;
-use super::repeat::{Blank, Blanks};
-use super::shape::{Json, Value};
-
-/// A count that a backend reports. Dialects differ on which counts include which.
-#[derive(Clone, Copy)]
-pub enum Count {
-    Input,
-    /// The cached part of `Input`.
-    Cached,
-    /// Input read from a cache, which `Input` leaves out.
-    CacheRead,
-    /// Input written to a cache, which `Input` leaves out.
-    CacheWritten,
-    Output,
-    /// The reasoning part of `Output`.
-    Reasoning,
-    /// Reasoning that `Output` leaves out.
-    Thoughts,
-    /// llama.cpp's `timings`, which come even when no usage was asked for.
-    TimedCached,
-    TimedInput,
-    TimedOutput,
-}
+use super::digest::Digest;
+use super::errors::{ERROR_FIELDS, ErrorHints};
+use super::repeat::{Hole, Holes};
+use super::shape::{Json, Shape, Sink, Value, ignored, leaf, object};
+use super::usage::{Count, Counts};
 
 /// The shape of a field that holds the given [`Count`].
 macro_rules! count {
     ($count:ident) => {
-        &leaf(|event: &mut Event, value| event.count($crate::wire::event::Count::$count, value))
+        &leaf(|event: &mut Event, value| event.count($crate::wire::usage::Count::$count, value))
     };
 }
 pub(super) use count;
 
-/// The latest report of each [`Count`], plus one. No real count comes near the most that fits.
-#[derive(Clone, Copy, Default)]
-pub struct Counts([Option<NonZeroU32>; Count::TimedOutput as usize + 1]);
+/// What may stand at the top of an event in any dialect: the fields of an error, the marks of a
+/// keep-alive that a gateway has added, and labels that say nothing about progress.
+pub static ENVELOPE: Shape<Event> = object(&[
+    ("id", &ignored()),
+    ("model", &ignored()),
+    ("timestamp", &ignored()),
+    ("event", &leaf(Event::kind)),
+    ("ping", &KEEP_ALIVE),
+    ("keepalive", &KEEP_ALIVE),
+    ("keep_alive", &KEEP_ALIVE),
+    ("heartbeat", &KEEP_ALIVE),
+])
+.and(&ERROR_FIELDS);
 
-impl Counts {
-    pub fn get(&self, count: Count) -> Option<u64> {
-        self.0.get(count as usize)?.map(|stored| u64::from(stored.get() - 1))
-    }
-
-    fn set(&mut self, count: Count, number: u64) {
-        if let Some(slot) = self.0.get_mut(count as usize) {
-            *slot = Some(NonZeroU32::MIN.saturating_add(number.try_into().unwrap_or(u32::MAX)));
-        }
-    }
-
-    pub fn update(&mut self, newer: &Self) {
-        for (old, new) in self.0.iter_mut().zip(newer.0) {
-            *old = new.or(*old);
-        }
-    }
-}
+static KEEP_ALIVE: Shape<Event> = ignored().when_present(|event| event.keep_alive = true);
 
 /// A change in whether a healthy backend may now be silent for long.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +37,9 @@ pub enum Quiet {
     WhileOpen,
     /// Until the next block begins: a server-side tool runs after its call has closed.
     UntilNext,
+    /// A block or item closes, which ends `WhileOpen` only.
     Closed,
+    /// Text follows, so silence is a stall again.
     Over,
 }
 
@@ -75,9 +50,11 @@ pub enum Step {
     Other,
     Opens,
     TextDelta,
-    ReasoningDelta,
+    /// Output that the user does not read, and that flows as steadily as text.
+    SteadyDelta,
     /// Output from within work that may fall silent again.
     QuietDelta,
+    Closes,
 }
 
 /// Values that mean nothing until the object around them closes, since keys come in any order.
@@ -88,23 +65,42 @@ pub struct Pending {
     pub item_quiet: Option<Quiet>,
     pub item_is_output: bool,
     pub item_is_call: bool,
-    pub choice: u64,
+    pub choice: u8,
     pub choice_finished: bool,
     pub has_text: bool,
     pub text_is_hidden: bool,
+    /// It says more than a stream's opening does.
+    pub shows_work: bool,
+    pub digest_before_delta: Digest,
     pub repeated_bytes: usize,
 }
 
+/// The output in an event, and what it means for the events that follow.
+#[derive(Clone, Copy, Default)]
+pub struct Token {
+    pub text_bytes: usize,
+    pub visible: bool,
+    pub quiet: Option<Quiet>,
+    pub sequence: Option<u64>,
+}
+
+/// The handlers of a dialect fill this in while an event is being read.
 #[derive(Clone, Copy, Default)]
 pub struct Event {
     /// It has a field that only this dialect has.
     pub in_dialect: bool,
     pub keep_alive: bool,
+    /// It has no data, and so belongs to no dialect. Only its name can say anything.
+    pub is_blank: bool,
     pub text_bytes: usize,
     pub visible: bool,
     /// Output that has no text, such as a tool call without arguments.
     pub other_output: bool,
-    pub progress: bool,
+    /// It is known to show no work, whatever else it holds: an empty delta, say.
+    pub filler: bool,
+    /// A backend sends such an event before it has done any work, so a stream's first is filler.
+    pub may_open: bool,
+    pub digest: Digest,
     pub quiet: Option<Quiet>,
     pub tool_calls: u32,
     /// One bit for each choice that the event mentions, and for each that it finishes.
@@ -113,20 +109,45 @@ pub struct Event {
     /// The stream's end marker.
     pub last: bool,
     pub failed: bool,
-    pub symptoms: Symptoms,
+    pub hints: ErrorHints,
     pub counts: Option<Counts>,
+    /// A count that `counts` lacks is zero, whatever earlier events have said.
+    pub has_all_counts: bool,
     pub prefill_ms: Option<f64>,
     pub sequence: Option<u64>,
     pub pending: Pending,
-    pub blanks: Blanks,
+    pub holes: Holes,
+}
+
+impl Sink for Event {
+    /// Providers keep adding fields and events, so what we do not know may well be progress.
+    fn unnamed(&mut self, bytes: &[u8]) {
+        self.digest.add(bytes);
+    }
 }
 
 impl Event {
+    pub fn token(&self) -> Option<Token> {
+        let Self { text_bytes, visible, quiet, sequence, .. } = *self;
+        (text_bytes > 0 || self.other_output).then_some(Token {
+            text_bytes,
+            visible,
+            quiet,
+            sequence,
+        })
+    }
+
+    /// A word that makes this event differ from one without it.
+    pub fn note(&mut self, value: &Value<'_>) {
+        self.digest.add(value.word());
+    }
+
     /// Counts a string as output, and says whether it had any.
     pub fn output(&mut self, value: &Value<'_>) -> bool {
         let Json::Text { len: len @ 1.., .. } = value.json else { return false };
         self.text_bytes = self.text_bytes.saturating_add(len);
-        self.blanks.add(Blank::Output, &value.span);
+        self.holes.add(Hole::Output, &value.span);
+        self.digest.stop();
         true
     }
 
@@ -140,6 +161,18 @@ impl Event {
         self.output(value);
     }
 
+    /// Text that is all that its event has to say, so that an empty one makes the event filler.
+    pub fn text_delta(&mut self, value: &Value<'_>) {
+        self.text(value);
+        self.filler |= value.is_empty_text();
+    }
+
+    /// The same for output that the user does not read.
+    pub fn hidden_delta(&mut self, value: &Value<'_>) {
+        self.hidden(value);
+        self.filler |= value.is_empty_text();
+    }
+
     /// Output that a sibling key may turn out to hide.
     pub fn pending_text(&mut self, value: &Value<'_>) {
         self.pending.has_text |= self.output(value);
@@ -148,6 +181,13 @@ impl Event {
     /// The name of a tool, which each call has once.
     pub fn tool_name(&mut self, value: &Value<'_>) {
         if !value.word().is_empty() {
+            self.add_tool_call();
+        }
+    }
+
+    /// The `type` of an item in a whole response, where no event opens it.
+    pub fn whole_item_type(&mut self, value: &Value<'_>) {
+        if value.word().ends_with(b"_call") || value.word().ends_with(b"tool_use") {
             self.add_tool_call();
         }
     }
@@ -163,6 +203,13 @@ impl Event {
         }
     }
 
+    /// One of several numbers that add up to the count.
+    pub fn count_part(&mut self, count: Count, value: &Value<'_>) {
+        if let Some(number) = value.count() {
+            self.counts.get_or_insert_default().add(count, number);
+        }
+    }
+
     pub fn prefill_ms(&mut self, value: &Value<'_>) {
         self.prefill_ms = value.number().or(self.prefill_ms);
     }
@@ -170,8 +217,8 @@ impl Event {
     /// A field that means nothing here, but differs from event to event.
     pub fn varies(&mut self, value: &Value<'_>) {
         match value.json {
-            Json::Text { .. } => self.blanks.add(Blank::Padding, &value.span),
-            Json::Number(_) => self.blanks.add(Blank::Digits, &value.span),
+            Json::Text { .. } => self.holes.add(Hole::Padding, &value.span),
+            Json::Number(_) => self.holes.add(Hole::Digits, &value.span),
             _ => {}
         }
     }
@@ -181,18 +228,35 @@ impl Event {
     }
 
     pub fn choice_index(&mut self, value: &Value<'_>) {
-        self.pending.choice = value.count().unwrap_or(0);
+        self.pending.choice = value.count().unwrap_or(0).min(127) as u8;
     }
 
+    /// The finish reason of one choice.
     pub fn finish_reason(&mut self, value: &Value<'_>) {
         self.pending.choice_finished |= !value.word().is_empty();
+        self.fail_if_fault(value);
+    }
+
+    /// The finish reason in a dialect that has one answer to a stream.
+    pub fn stop_reason(&mut self, value: &Value<'_>) {
+        if !value.word().is_empty() {
+            (self.in_dialect, self.choices, self.finished) = (true, 1, 1);
+        }
+        self.fail_if_fault(value);
+    }
+
+    /// A finish reason or a final status, which may name a fault.
+    pub fn fail_if_fault(&mut self, value: &Value<'_>) {
+        if let reason @ [_, ..] = value.word() {
+            self.failed |= self.hints.read_finish_reason(reason);
+        }
     }
 
     /// One of several answers that a stream interleaves.
     pub fn choice(&mut self, value: &Value<'_>) {
         self.in_dialect = true;
         if value.closes() {
-            let bit = 1 << core::mem::take(&mut self.pending.choice).min(127);
+            let bit = 1 << core::mem::take(&mut self.pending.choice);
             self.choices |= bit;
             if core::mem::take(&mut self.pending.choice_finished) {
                 self.finished |= bit;
@@ -200,9 +264,11 @@ impl Event {
         }
     }
 
-    /// The `type` of an event in a dialect that has no such field of its own.
-    pub fn foreign_type(&mut self, value: &Value<'_>) {
-        self.keep_alive |= is_keep_alive(value.word());
+    /// A field that names the kind of event, such as `type`.
+    pub fn kind(&mut self, value: &Value<'_>) {
+        let name = value.word().rsplit(|byte| *byte == b'.').next().unwrap_or_default();
+        self.keep_alive |= is_keep_alive(name);
+        self.note(value);
     }
 
     /// Applies what the `type` of a block or item said, now that the event proves to open it.

@@ -1,8 +1,11 @@
 //! Where events begin and end: server-sent events, lines of JSON, and Gemini's JSON array.
+//! Bedrock's binary framing is in `frames`.
 
 use memchr::{memchr, memchr2};
 
+use super::digest::Digest;
 use super::event::{Event, is_keep_alive};
+use super::frames::Frames;
 use super::json::Scanner;
 use super::shape::{Head, Shape};
 
@@ -29,7 +32,7 @@ pub struct Payload {
     scanner: Scanner<Event>,
     event: Event,
     data: Head<16>,
-    name: Head<16>,
+    name: Head<32>,
 }
 
 impl Payload {
@@ -47,6 +50,17 @@ impl Payload {
         self.scanner.push(bytes, offset, &mut self.event);
     }
 
+    /// Reads up to the end of a JSON object or its first fault, and says how many bytes that took.
+    pub fn push_object(&mut self, bytes: &[u8], offset: usize) -> usize {
+        let used = self.scanner.push_object(bytes, offset, &mut self.event);
+        self.data.push(bytes.get(..used).unwrap_or(bytes));
+        used
+    }
+
+    pub fn is_whole_object(&self) -> bool {
+        self.scanner.is_done()
+    }
+
     pub fn data_len(&self) -> usize {
         self.data.len()
     }
@@ -61,11 +75,17 @@ impl Payload {
         let mut event = core::mem::take(&mut self.event);
         let (name, data) = (self.name.bytes(), self.data.bytes().trim_ascii());
         if !self.scanner.is_done() {
-            event = Event { last: data == b"[DONE]", ..Event::default() };
+            let last = data == b"[DONE]";
+            event = Event { last, digest: event.digest, ..Event::default() };
         }
         event.failed |= name == b"error" && !data.is_empty();
-        event.keep_alive |=
-            is_keep_alive(name) || is_keep_alive(data) || matches!(data, b"" | b"{}");
+        event.keep_alive |= is_keep_alive(name) || is_keep_alive(data);
+        event.is_blank = matches!(data, b"" | b"{}");
+        if event.text_bytes > 0 {
+            self.event.digest = Digest::AFTER_TOKEN;
+        } else if name != b"message" {
+            event.digest.add(name);
+        }
         self.scanner.reset();
         self.data.clear();
         self.name.clear();
@@ -77,6 +97,7 @@ pub enum Framing {
     Sse(Sse),
     Lines,
     Array(Array),
+    Frames(Box<Frames>),
 }
 
 impl Framing {
@@ -85,6 +106,7 @@ impl Framing {
         match self {
             Self::Sse(sse) => sse.step(rest, offset, payload),
             Self::Array(array) => array.step(rest, offset, payload),
+            Self::Frames(frames) => frames.step(rest, payload),
             Self::Lines => {
                 let end = memchr(b'\n', rest);
                 payload.push(rest.get(..end.unwrap_or(rest.len())).unwrap_or(rest), offset);
@@ -103,7 +125,7 @@ impl Framing {
         match self {
             Self::Sse(sse) => !sse.after_cr,
             Self::Lines => true,
-            Self::Array(_) => false,
+            Self::Array(_) | Self::Frames(_) => false,
         }
     }
 }
@@ -245,14 +267,13 @@ pub struct Array {
     opened: bool,
     closed: bool,
     in_element: bool,
-    pub has_elements: bool,
+    has_elements: bool,
 }
 
 impl Array {
     fn step(&mut self, rest: &[u8], offset: usize, payload: &mut Payload) -> (usize, Mark) {
         if self.in_element {
-            let used = payload.scanner.push_object(rest, offset, &mut payload.event);
-            payload.data.push(rest.get(..used).unwrap_or(rest));
+            let used = payload.push_object(rest, offset);
             if payload.scanner.is_done() {
                 (self.in_element, self.has_elements) = (false, true);
                 // An object that no array holds is the whole body.
@@ -280,5 +301,10 @@ impl Array {
 
     pub fn is_closed(&self) -> bool {
         self.closed
+    }
+
+    /// The bytes that add `element` as the last one.
+    pub fn ending_with(&self, element: &str) -> String {
+        format!("{}{element}\n]", if self.has_elements { ",\r\n" } else { "[" })
     }
 }

@@ -6,7 +6,7 @@
 
 use memchr::memchr2;
 
-use super::shape::{Head, Json, Shape, Value};
+use super::shape::{Head, Json, Shape, Sink, Value};
 use super::strings::{self, Skipped};
 
 /// Containers nested deeper than this are skipped, whatever their shape.
@@ -48,13 +48,15 @@ pub struct Scanner<T: 'static> {
     skipped: usize,
     /// The shape of the value that comes next or is being read.
     shape: Option<&'static Shape<T>>,
+    /// That value goes to [`Sink::unnamed`].
+    unnamed: bool,
     in_key: bool,
     start: usize,
     text: Head<HEAD>,
     high_surrogate: u16,
 }
 
-impl<T> Scanner<T> {
+impl<T: Sink> Scanner<T> {
     pub fn new(root: &'static Shape<T>) -> Self {
         Self {
             state: State::Start,
@@ -62,6 +64,7 @@ impl<T> Scanner<T> {
             depth: 0,
             skipped: 0,
             shape: Some(root),
+            unnamed: false,
             in_key: false,
             start: 0,
             text: Head::default(),
@@ -84,10 +87,16 @@ impl<T> Scanner<T> {
     }
 
     /// Scans `bytes`, which lie at `offset` in the input. Only white space may follow the object.
+    /// Whatever comes after a fault goes to [`Sink::unnamed`].
     pub fn push(&mut self, bytes: &[u8], offset: usize, sink: &mut T) {
         let used = self.push_object(bytes, offset, sink);
-        if !bytes.iter().skip(used).all(u8::is_ascii_whitespace) {
+        let mut rest = bytes.get(used..).unwrap_or_default();
+        if self.is_done() {
+            rest = rest.trim_ascii_start();
+        }
+        if !rest.is_empty() {
             self.state = State::Broken;
+            sink.unnamed(rest);
         }
     }
 
@@ -100,9 +109,7 @@ impl<T> Scanner<T> {
                 State::Done | State::Broken => break,
                 State::Text => self.text(rest, at, sink),
                 State::Word => self.word(rest, at, sink),
-                State::SkipText => self.skip_text(rest),
-                State::SkipContainer => self.skip_container(rest),
-                State::SkipEscape => self.enter(State::SkipText),
+                State::SkipText | State::SkipContainer | State::SkipEscape => self.skip(rest, sink),
                 State::Escape => self.escape(byte),
                 State::Hex { digits, unit } => self.hex(byte, digits, unit),
                 _ if byte.is_ascii_whitespace() => 1,
@@ -146,10 +153,14 @@ impl<T> Scanner<T> {
             },
             (State::Value | State::FirstElement, _, _) if is_word(byte) => {
                 self.text.clear();
+                self.unnamed &= byte != b'n';
                 (self.state, self.start) = (State::Word, at);
                 return 0;
             }
-            _ => State::Broken,
+            _ => {
+                self.state = State::Broken;
+                return 0;
+            }
         };
         self.enter(state)
     }
@@ -192,8 +203,7 @@ impl<T> Scanner<T> {
             None => return stop,
             Some(b'\\') => State::Escape,
             Some(_) if self.in_key => {
-                let parent = self.open.get(self.depth.wrapping_sub(1));
-                self.shape = parent.and_then(|(shape, _)| shape.child(self.text.bytes()));
+                self.end_key(sink);
                 State::Colon
             }
             Some(_) => {
@@ -203,6 +213,21 @@ impl<T> Scanner<T> {
             }
         };
         stop + 1
+    }
+
+    /// Finds the shape of the value whose key has just been read.
+    fn end_key(&mut self, sink: &mut T) {
+        let Some((parent, _)) = self.open.get(self.depth.wrapping_sub(1)) else { return };
+        let Some(shape) = parent.child(self.text.bytes()) else {
+            (self.shape, self.unnamed) = (None, !parent.ignores_other_keys);
+            return;
+        };
+        if let Some(on_key) = shape.on_key {
+            on_key(sink);
+        }
+        self.shape = if shape.is_ignored() { None } else { Some(shape) };
+        // A new kind of event may have a string or a number where the known kinds have an object.
+        self.unnamed = shape.handler.is_none() && !shape.ignores_other_keys;
     }
 
     fn escape(&mut self, byte: u8) -> usize {
@@ -238,6 +263,8 @@ impl<T> Scanner<T> {
         let wanted = self.shape.is_some_and(|shape| shape.handler.is_some());
         if wanted {
             self.text.push(rest.get(..len).unwrap_or(rest));
+        } else if self.unnamed {
+            sink.unnamed(rest.get(..len).unwrap_or(rest));
         }
         if len < rest.len() {
             self.state = State::AfterValue;
@@ -246,6 +273,18 @@ impl<T> Scanner<T> {
             }
         }
         len
+    }
+
+    fn skip(&mut self, rest: &[u8], sink: &mut T) -> usize {
+        let used = match self.state {
+            State::SkipText => self.skip_text(rest),
+            State::SkipContainer => self.skip_container(rest),
+            _ => self.enter(State::SkipText),
+        };
+        if self.unnamed {
+            sink.unnamed(rest.get(..used).unwrap_or(rest));
+        }
+        used
     }
 
     fn skip_text(&mut self, rest: &[u8]) -> usize {

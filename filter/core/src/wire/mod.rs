@@ -4,26 +4,39 @@
 //! for every cut. Nothing builds a JSON tree or keeps an event, so memory does not depend on the
 //! input, and time is linear in it. Bytes are only ever read: the caller forwards them.
 //!
-//! A response goes through `framing` (where events begin and end), `json` (the few values that
-//! matter), its file in `dialects` (what those mean, as an `event`) and `answer` (the stream so
-//! far). `repeat` skips the first three for an event that looks like the one before it.
+//! A request's path gives an `operation`, and its body is read and edited in `request`.
+//!
+//! A response goes through four steps, which `reader` drives:
+//!
+//! 1. `framing` (or `frames`, for Bedrock) finds where events begin and end.
+//! 2. `json` picks out the few values that a `shape` names.
+//! 3. The API's file in `dialects` says what those values mean, as an `event`.
+//! 4. `answer` adds the event to the stream so far.
+//!
+//! `repeat` skips the first three for a token whose event looks like the one before it.
 
 mod answer;
 mod dialects;
-mod endpoint;
+mod digest;
 mod errors;
 mod event;
+mod frames;
 mod framing;
 mod json;
+mod operation;
 mod reader;
+mod released;
 mod repeat;
 mod request;
 mod shape;
 mod strings;
+mod usage;
 
-pub use answer::{Reading, Usage};
-pub use dialects::Dialect;
-pub use endpoint::Endpoint;
+pub use answer::Reading;
+pub use dialects::Api;
 pub use errors::{ErrorKind, Failure, classify_error};
+pub use operation::Operation;
 pub use reader::{StreamKind, StreamReader};
+pub use released::{Dialect, Endpoint};
 pub use request::{Edit, RequestFacts, RequestScanner, apply_edits};
+pub use usage::Usage;

@@ -1,11 +1,12 @@
 //! Reads one response body.
 
-use super::answer::{Answer, Reading, Usage};
-use super::dialects::Dialect;
+use super::answer::{Answer, Reading};
+use super::dialects::{Api, bedrock};
 use super::errors::{ErrorKind, Failure};
 use super::event::Event;
 use super::framing::{Array, Framing, Mark, Payload, Sse};
-use super::repeat::Form;
+use super::repeat::EventTemplate;
+use super::usage::Usage;
 
 /// A stream that opens with this many events, none in its dialect, speaks another.
 const FOREIGN_EVENTS: u8 = 3;
@@ -26,15 +27,35 @@ pub enum StreamKind {
 enum Body {
     Events(Framing),
     Bytes,
-    Whole { readable: bool },
+    Whole(Document),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Document {
+    /// It is compressed, or in no known dialect.
+    Unreadable,
+    Open,
+    Read,
+}
+
+/// A content type that does not say how a stream is framed. The body's first byte must tell.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum VagueLabel {
+    Json,
+    /// It names lines of JSON, but may be wrong.
+    Lines,
+    Other,
 }
 
 /// Finds the tokens, the end, the usage and the errors in a response body.
 pub struct StreamReader {
-    dialect: Dialect,
+    dialect: Api,
+    requested_stream: bool,
     body: Body,
+    /// Set while `body` is only a guess.
+    vague_label: Option<VagueLabel>,
     payload: Payload,
-    form: Form,
+    template: EventTemplate,
     answer: Answer,
     unfinished: usize,
     foreign_events: u8,
@@ -42,42 +63,55 @@ pub struct StreamReader {
 }
 
 impl StreamReader {
-    /// The response's headers decide how it is read; `requested_stream` settles what they leave open.
+    /// A content type of streams decides how the body is read. Under any other, the answer to a
+    /// call that does not stream is one document, and that to one which does is told by its start.
     pub fn new(
-        dialect: Dialect,
+        dialect: impl Into<Api>,
         requested_stream: bool,
         content_type: Option<&str>,
         content_encoding: Option<&str>,
     ) -> Self {
+        let dialect = dialect.into();
         let media_type =
             content_type.and_then(|value| value.split(';').next()).unwrap_or("").trim_ascii();
         let is = |known: &str| media_type.eq_ignore_ascii_case(known);
         let encoding = content_encoding.unwrap_or("").trim_ascii();
-        let readable = dialect != Dialect::Opaque
+        let readable = dialect != Api::Opaque
             && (encoding.is_empty() || encoding.eq_ignore_ascii_case("identity"));
         let events = |framing| if readable { Body::Events(framing) } else { Body::Bytes };
-        let body = match dialect {
-            _ if is("text/event-stream") => events(Framing::Sse(Sse::default())),
-            _ if is("application/x-ndjson")
-                || is("application/ndjson")
-                || is("application/jsonl") =>
-            {
-                events(Framing::Lines)
+        let label = if is("application/json") { VagueLabel::Json } else { VagueLabel::Other };
+        let mut vague_label = None;
+        let body = if is("text/event-stream") {
+            events(Framing::Sse(Sse::default()))
+        } else if is("application/x-ndjson") || is("application/ndjson") || is("application/jsonl")
+        {
+            vague_label = readable.then_some(VagueLabel::Lines);
+            events(Framing::Lines)
+        } else if is("application/vnd.amazon.eventstream") {
+            if dialect == Api::Bedrock {
+                events(Framing::Frames(Box::default()))
+            } else {
+                Body::Bytes
             }
-            _ if is("application/vnd.amazon.eventstream") => Body::Bytes,
-            _ if !requested_stream => Body::Whole { readable },
-            _ if !is("application/json") => Body::Bytes,
-            Dialect::Gemini => events(Framing::Array(Array::default())),
-            Dialect::Ollama => events(Framing::Lines),
-            Dialect::Opaque => Body::Bytes,
-            // The backend ignored the wish for a stream.
-            _ => Body::Whole { readable },
+        } else if !requested_stream {
+            Body::Whole(if readable { Document::Open } else { Document::Unreadable })
+        } else if readable {
+            vague_label = Some(label);
+            Body::Events(usual_framing(dialect, label))
+        } else if label == VagueLabel::Json
+            && !matches!(dialect, Api::Gemini | Api::Ollama | Api::Opaque)
+        {
+            Body::Whole(Document::Unreadable)
+        } else {
+            Body::Bytes
         };
         Self {
             dialect,
+            requested_stream,
             body,
+            vague_label,
             payload: Payload::new(dialect.spec().event),
-            form: Form::default(),
+            template: EventTemplate::default(),
             answer: Answer::default(),
             unfinished: 0,
             foreign_events: 0,
@@ -85,37 +119,88 @@ impl StreamReader {
         }
     }
 
-    /// `Events` turns into `Bytes` if the stream proves not to be in its dialect.
+    /// Any read may change it: `Events` to `Whole` if the backend has ignored the wish for a
+    /// stream, and either to `Bytes` if the body proves not to be in its dialect.
     pub fn kind(&self) -> StreamKind {
         match self.body {
             Body::Events(_) => StreamKind::Events,
             Body::Bytes => StreamKind::Bytes,
-            Body::Whole { .. } => StreamKind::Whole,
+            Body::Whole(_) => StreamKind::Whole,
         }
+    }
+
+    /// Whether [`kind`](Self::kind) is only a guess, because the content type names no kind of
+    /// stream and nothing but white space has come.
+    pub fn is_undecided(&self) -> bool {
+        self.vague_label.is_some()
     }
 
     /// Reads the next chunk. An event counts in the chunk that completes it.
     pub fn read(&mut self, chunk: &[u8]) -> Reading {
         let mut reading = Reading::default();
-        if chunk.is_empty() {
+        let rest = if self.is_undecided() { self.decide_body(chunk) } else { chunk };
+        if rest.is_empty() {
             return reading;
         }
-        self.read_events(chunk, &mut reading);
+        self.read_events(rest, &mut reading);
+        if let Body::Events(_) = self.body {
+            reading.progress |= self.payload.data_len() > LARGE_EVENT;
+            return reading;
+        }
+        self.unfinished = 0;
+        self.read_document(rest);
         match self.body {
-            Body::Events(_) => reading.progress |= self.payload.data_len() > LARGE_EVENT,
             Body::Bytes => {
-                self.unfinished = 0;
-                reading =
-                    Reading { tokens: 1, text_bytes: chunk.len(), visible: false, progress: true };
+                Reading { tokens: 1, text_bytes: chunk.len(), visible: false, progress: true }
             }
-            Body::Whole { readable } => {
-                if readable {
-                    self.payload.push(chunk, 0);
+            _ => Reading { progress: true, ..reading },
+        }
+    }
+
+    /// Lets the first byte that is not white space choose the framing. Gives the chunk from there.
+    #[cold]
+    fn decide_body<'a>(&mut self, mut chunk: &'a [u8]) -> &'a [u8] {
+        while let [first, rest @ ..] = chunk {
+            self.body = match (first, self.dialect) {
+                // The last three are those of a byte-order mark.
+                (b' ' | b'\t' | b'\r' | b'\n' | 0xEF | 0xBB | 0xBF, _) => {
+                    let ends_line = matches!(first, b'\r' | b'\n');
+                    self.unfinished = if ends_line { 0 } else { self.unfinished.saturating_add(1) };
+                    chunk = rest;
+                    continue;
                 }
-                reading.progress = true;
+                // `data`, `event`, `id`, `retry` or a comment.
+                (b'd' | b'e' | b'i' | b'r' | b':', _) => Body::Events(Framing::Sse(Sse::default())),
+                _ if self.vague_label == Some(VagueLabel::Lines) => Body::Events(Framing::Lines),
+                (b'[' | b'{', Api::Gemini) => Body::Events(Framing::Array(Array::default())),
+                (b'{', Api::Ollama) => Body::Events(Framing::Lines),
+                // The top byte of a frame's length.
+                (0, Api::Bedrock) => Body::Events(Framing::Frames(Box::default())),
+                (b'{', _) => Body::Whole(Document::Open),
+                _ => Body::Bytes,
+            };
+            self.vague_label = None;
+            break;
+        }
+        chunk
+    }
+
+    fn read_document(&mut self, mut chunk: &[u8]) {
+        let Body::Whole(document) = &mut self.body else { return };
+        if *document == Document::Open {
+            chunk = chunk.get(self.payload.push_object(chunk, 0)..).unwrap_or_default();
+            if self.payload.is_whole_object() {
+                self.answer.add(&self.payload.take(), &mut Reading::default());
+                *document = Document::Read;
             }
         }
-        reading
+        // What is not JSON, or goes on after its end, is some kind of stream after all.
+        if self.requested_stream
+            && *document != Document::Unreadable
+            && !chunk.trim_ascii().is_empty()
+        {
+            self.body = Body::Bytes;
+        }
     }
 
     fn read_events(&mut self, chunk: &[u8], reading: &mut Reading) {
@@ -124,9 +209,9 @@ impl StreamReader {
         {
             if self.unfinished == 0
                 && framing.allows_repeats()
-                && let Some((used, event)) = self.form.fill(rest)
+                && let Some((used, token)) = self.template.fill(rest)
             {
-                self.answer.add(event, reading);
+                self.answer.add_token(token, reading);
                 at += used;
                 continue;
             }
@@ -135,18 +220,10 @@ impl StreamReader {
             self.unfinished = self.unfinished.saturating_add(used);
             match mark {
                 Mark::Inside => continue,
-                Mark::Stray if self.answer.in_dialect => continue,
+                Mark::Stray if self.answer.in_dialect() => continue,
                 Mark::Between => {}
-                Mark::EventEnd => {
-                    let event = self.end_event(reading);
-                    let start = at.checked_sub(self.unfinished).filter(|_| event.in_dialect);
-                    if let Some((start, bytes)) =
-                        start.and_then(|start| Some((start, chunk.get(start..at)?)))
-                    {
-                        self.form.learn(bytes, start, &event);
-                    }
-                }
-                Mark::StreamEnd => self.answer.closed = true,
+                Mark::EventEnd => self.end_event(chunk.get(..at).unwrap_or(chunk), reading),
+                Mark::StreamEnd => self.answer.close(),
                 // Many servers send plain text under the content type of events.
                 Mark::Stray | Mark::Lost => self.body = Body::Bytes,
             }
@@ -154,19 +231,35 @@ impl StreamReader {
         }
     }
 
-    fn end_event(&mut self, reading: &mut Reading) -> Event {
-        let event = self.payload.take();
-        self.answer.add(&event, reading);
-        if matches!(&self.body, Body::Events(Framing::Array(array)) if array.is_closed()) {
-            self.answer.closed = true;
+    /// `chunk` is the current one up to the event's end. The event may have begun in an earlier one.
+    fn end_event(&mut self, chunk: &[u8], reading: &mut Reading) {
+        let mut event = self.payload.take();
+        match &self.body {
+            Body::Events(Framing::Frames(frames)) => frames.amend(&mut event),
+            Body::Events(Framing::Array(array)) => event.last |= array.is_closed(),
+            _ => self.update_template(chunk, &event),
         }
-        if !self.answer.in_dialect && !event.keep_alive && !event.last {
+        self.answer.add(&event, reading);
+        let fits_any_dialect = event.keep_alive || event.is_blank || event.last;
+        if !self.answer.in_dialect() && !fits_any_dialect {
             self.foreign_events = self.foreign_events.saturating_add(1);
             if self.foreign_events >= FOREIGN_EVENTS {
                 self.body = Body::Bytes;
             }
         }
-        event
+    }
+
+    fn update_template(&mut self, chunk: &[u8], event: &Event) {
+        // A repeat's usage is not read again, which is sound only while no other usage has come.
+        if event.counts.is_some() || event.prefill_ms.is_some() {
+            self.template.forget();
+        }
+        if event.in_dialect
+            && let Some(start) = chunk.len().checked_sub(self.unfinished)
+            && let Some(bytes) = chunk.get(start..)
+        {
+            self.template.learn(bytes, start, event);
+        }
     }
 
     /// Notes the body's clean end. A last event that lacks only its line ends still counts.
@@ -174,9 +267,10 @@ impl StreamReader {
         let mut reading = Reading::default();
         self.finished = true;
         match self.body {
-            Body::Events(_) if self.payload.is_settled() => drop(self.end_event(&mut reading)),
-            Body::Whole { .. } => self.answer.add(&self.payload.take(), &mut Reading::default()),
-            Body::Events(_) | Body::Bytes => {}
+            // Clients drop a frame that lacks its checksum.
+            Body::Events(Framing::Frames(_)) => {}
+            Body::Events(_) if self.payload.is_settled() => self.end_event(&[], &mut reading),
+            Body::Events(_) | Body::Bytes | Body::Whole(_) => {}
         }
         reading
     }
@@ -192,11 +286,20 @@ impl StreamReader {
         self.answer.in_quiet_work()
     }
 
+    /// Whether quiet work or hidden reasoning came before the first token, or with it. The wait
+    /// for that token then says nothing about the backend's load. Some backends give their
+    /// reasoning away only in the usage, so this may turn true at the very end.
+    pub fn worked_unseen(&self) -> bool {
+        self.answer.worked_unseen()
+    }
+
     /// Whether the backend has said that the answer is over: with an end marker, a finish reason
     /// for every choice begun so far, or an [error](Self::error). Usage may still follow. A body
     /// that has no events ends with [`finish`](Self::finish).
     pub fn ended(&self) -> bool {
-        self.answer.ended() || (self.finished && !self.is_understood())
+        // An empty body that never claimed to be a stream or JSON may be all that was meant.
+        let needs_end = self.is_understood() && self.vague_label != Some(VagueLabel::Other);
+        self.answer.ended() || (self.finished && !needs_end)
     }
 
     /// Whether the body has finished without the answer having ended.
@@ -206,12 +309,14 @@ impl StreamReader {
 
     /// An empty stream counts as understood: in every dialect it lacks its end.
     fn is_understood(&self) -> bool {
-        matches!(self.body, Body::Events(_)) && (self.answer.in_dialect || self.foreign_events == 0)
+        matches!(self.body, Body::Events(_))
+            && (self.answer.in_dialect() || self.foreign_events == 0)
     }
 
-    /// The first error that the backend put in the body.
+    /// The first error that the backend put in the body, known as soon as its event or its
+    /// document is complete. A finish reason that names a fault is one.
     pub fn error(&self) -> Option<ErrorKind> {
-        self.answer.error
+        self.answer.error()
     }
 
     pub fn usage(&self) -> Usage {
@@ -219,27 +324,34 @@ impl StreamReader {
     }
 
     pub fn tool_calls(&self) -> u32 {
-        self.answer.tool_calls
+        self.answer.tool_calls()
     }
 
     /// The bytes that make the dialect's clients raise an error, to be sent in place of the
     /// [unfinished](Self::unfinished) ones. None where nothing may be added or would be read.
     pub fn error_event(&self, failure: &Failure<'_>) -> Option<Vec<u8>> {
         let Body::Events(framing) = &self.body else { return None };
-        if self.answer.closed || !self.is_understood() {
+        if self.answer.is_closed() || !self.is_understood() {
             return None;
         }
         let spec = self.dialect.spec();
         let body = (spec.error_body)(failure);
         let event = match framing {
-            Framing::Sse(_) => {
-                let sequence = self.answer.sequence.map_or(0, |last| last.saturating_add(1));
-                (spec.error_event)(&body, failure, sequence)
-            }
+            Framing::Sse(_) => (spec.error_event)(&body, failure, self.answer.next_sequence()),
             Framing::Lines => format!("{body}\n"),
-            Framing::Array(Array { has_elements: true, .. }) => format!(",\r\n{body}\n]"),
-            Framing::Array(_) => format!("[{body}\n]"),
+            Framing::Array(array) => array.ending_with(&body),
+            Framing::Frames(_) => return Some(bedrock::error_frame(failure)),
         };
         Some(event.into_bytes())
+    }
+}
+
+/// The framing that a dialect's clients expect under such a label.
+fn usual_framing(dialect: Api, label: VagueLabel) -> Framing {
+    match (dialect, label) {
+        (Api::Gemini, VagueLabel::Json) => Framing::Array(Array::default()),
+        (Api::Ollama, _) => Framing::Lines,
+        (Api::Bedrock, _) => Framing::Frames(Box::default()),
+        _ => Framing::Sse(Sse::default()),
     }
 }

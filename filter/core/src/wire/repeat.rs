@@ -1,19 +1,20 @@
-//! The fast path. A token's event is nearly always the previous one with other text in it, so the
-//! previous one is kept as a form with blanks, and an event that fills it in needs no parsing.
+//! The fast path. A token's event is nearly always the previous one with other text in it. So the
+//! previous one is kept as a template, with holes where the text and the counters were, and an
+//! event that matches the template needs no parsing.
 
 use core::ops::Range;
 
 use wide::u8x16;
 
-use super::event::Event;
+use super::event::{Event, Token};
 use super::json::{unescape, whole_number};
 
-const MAX_BLANKS: usize = 3;
+const MAX_HOLES: usize = 3;
 /// Longer events carry log probabilities or whole sentences, and seldom repeat.
-const MAX_FORM: usize = 512;
+const MAX_TEMPLATE: usize = 512;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Blank {
+pub enum Hole {
     /// The string that holds the event's output.
     Output,
     /// Any string.
@@ -27,74 +28,82 @@ pub enum Blank {
 
 /// The places of an event that may differ in the next one, in order.
 #[derive(Clone, Copy, Default)]
-pub struct Blanks {
-    places: [(Blank, usize, usize); MAX_BLANKS],
+pub struct Holes {
+    places: [(Hole, usize, usize); MAX_HOLES],
     len: usize,
 }
 
-impl Blanks {
-    pub fn add(&mut self, blank: Blank, span: &Range<usize>) {
+impl Holes {
+    pub fn add(&mut self, hole: Hole, span: &Range<usize>) {
         if let Some(place) = self.places.get_mut(self.len) {
-            *place = (blank, span.start, span.end);
+            *place = (hole, span.start, span.end);
         }
         self.len = self.len.saturating_add(1);
     }
 
     /// Nothing if there were too many to keep.
-    fn places(&self) -> &[(Blank, usize, usize)] {
+    fn places(&self) -> &[(Hole, usize, usize)] {
         self.places.get(..self.len).unwrap_or_default()
     }
 }
 
 #[derive(Default)]
-pub struct Form {
-    /// The event with its framing; empty until there is one.
+pub struct EventTemplate {
+    /// The event with its framing; empty while there is none.
     bytes: Vec<u8>,
-    /// Where `bytes` lay in the chunk that the blanks are counted from.
+    /// Where `bytes` lay in the chunk that the holes are counted from.
     offset: usize,
-    event: Event,
+    holes: Holes,
+    /// All that a repeat adds to the answer. The rest was added when the event first came.
+    token: Token,
 }
 
-impl Form {
+impl EventTemplate {
     /// Keeps `event`, whose `bytes` lay at `offset` in their chunk, if others may repeat it.
     pub fn learn(&mut self, bytes: &[u8], offset: usize, event: &Event) {
-        let count =
-            |wanted| event.blanks.places().iter().filter(|(blank, ..)| *blank == wanted).count();
+        let outputs = event.holes.places().iter().filter(|(hole, ..)| *hole == Hole::Output);
         // A byte-order mark counts only once, and a final CR may be half of a line end.
-        let stands_alone = bytes.first().is_some_and(u8::is_ascii) && bytes.ends_with(b"\n");
+        let stands_alone =
+            bytes.first().is_some_and(u8::is_ascii_graphic) && bytes.ends_with(b"\n");
         if event.text_bytes > 0
-            && count(Blank::Output) == 1
+            && event.tool_calls == 0
+            && outputs.count() == 1
             && stands_alone
-            && bytes.len() <= MAX_FORM
+            && bytes.len() <= MAX_TEMPLATE
+            && let Some(token) = event.token()
         {
             self.bytes.clear();
             self.bytes.extend_from_slice(bytes);
-            (self.offset, self.event) = (offset, *event);
+            (self.offset, self.holes, self.token) = (offset, event.holes, token);
         }
     }
 
-    /// If `input` begins with a repeat, gives its length and what it says.
-    pub fn fill(&mut self, input: &[u8]) -> Option<(usize, &Event)> {
+    pub fn forget(&mut self) {
+        self.bytes.clear();
+    }
+
+    /// If `input` begins with a repeat, gives its length and its token.
+    pub fn fill(&mut self, input: &[u8]) -> Option<(usize, &Token)> {
         if self.bytes.is_empty() {
             return None;
         }
         let (mut rest, mut fixed_from) = (input, 0);
-        let (mut text_bytes, mut sequence) = (0, self.event.sequence);
-        for &(blank, start, end) in self.event.blanks.places() {
+        let (mut text_bytes, mut sequence) = (0, self.token.sequence);
+        for &(hole, start, end) in self.holes.places() {
             rest = after(rest, self.bytes.get(fixed_from..start.checked_sub(self.offset)?)?)?;
             fixed_from = end.checked_sub(self.offset)?;
-            match blank {
-                Blank::Output => (text_bytes, rest) = string(rest).filter(|(len, _)| *len > 0)?,
-                Blank::Padding => (_, rest) = string(rest)?,
-                Blank::Digits => (_, rest) = whole_number(rest)?,
-                Blank::Sequence => {
+            match hole {
+                Hole::Output => (text_bytes, rest) = string(rest).filter(|(len, _)| *len > 0)?,
+                Hole::Padding => (_, rest) = string(rest)?,
+                Hole::Digits => (_, rest) = whole_number(rest)?,
+                Hole::Sequence => {
                     (sequence, rest) = whole_number(rest).map(|(n, rest)| (Some(n), rest))?
                 }
             }
         }
         rest = after(rest, self.bytes.get(fixed_from..)?)?;
-        (self.event.text_bytes, self.event.sequence) = (text_bytes, sequence);
-        Some((input.len() - rest.len(), &self.event))
+        (self.token.text_bytes, self.token.sequence) = (text_bytes, sequence);
+        Some((input.len() - rest.len(), &self.token))
     }
 }
 
@@ -114,7 +123,7 @@ fn after<'a>(input: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]> {
 /// The decoded length of the plain string at the start of `input`, and what follows it.
 fn string(input: &[u8]) -> Option<(usize, &[u8])> {
     let mut rest = input.strip_prefix(b"\"")?;
-    for len in 0..MAX_FORM {
+    for len in 0..MAX_TEMPLATE {
         rest = match rest {
             [b'"', rest @ ..] => return Some((len, rest)),
             [b'\\', escaped, rest @ ..] => unescape(*escaped).map(|_| rest)?,

@@ -56,6 +56,23 @@ impl<'a> Value<'a> {
         matches!(self.json, Json::Bool(true))
     }
 
+    /// Where it lies, unless it is an object or an array.
+    pub fn scalar_span(&self) -> Option<Range<usize>> {
+        match self.json {
+            Json::List | Json::Open | Json::Close { .. } => None,
+            _ => Some(self.span.clone()),
+        }
+    }
+
+    pub fn is_empty_text(&self) -> bool {
+        matches!(self.json, Json::Text { len: 0, .. })
+    }
+
+    /// Whether it is a string or the end of an object, and has something in it.
+    pub fn has_content(&self) -> bool {
+        matches!(self.json, Json::Text { len: 1.., .. } | Json::Close { empty: false })
+    }
+
     pub fn closes(&self) -> bool {
         matches!(self.json, Json::Close { .. })
     }
@@ -63,24 +80,54 @@ impl<'a> Value<'a> {
 
 pub type Handler<T> = fn(&mut T, &Value<'_>);
 
+/// What a scanner reports to, besides the handlers of its shapes.
+pub trait Sink {
+    /// A piece of a value, other than null, that no shape has a use for or knows to ignore.
+    fn unnamed(&mut self, bytes: &[u8]);
+}
+
 /// One place in a document. Whatever no shape names is skipped without being parsed.
 pub struct Shape<T: 'static> {
     keys: &'static [(&'static str, &'static Shape<T>)],
     more_keys: Option<&'static Shape<T>>,
     pub handler: Option<Handler<T>>,
+    pub on_key: Option<fn(&mut T)>,
+    pub ignores_other_keys: bool,
 }
 
 /// A place with keys of interest.
 pub const fn object<T>(keys: &'static [(&'static str, &'static Shape<T>)]) -> Shape<T> {
-    Shape { keys, more_keys: None, handler: None }
+    Shape { keys, more_keys: None, handler: None, on_key: None, ignores_other_keys: false }
 }
 
 /// A place whose own value is of interest.
 pub const fn leaf<T>(handler: Handler<T>) -> Shape<T> {
-    Shape { keys: &[], more_keys: None, handler: Some(handler) }
+    object(&[]).on(handler)
+}
+
+/// A place that is known to mean nothing: it is skipped, and not even [`Sink::unnamed`] sees it.
+pub const fn ignored<T>() -> Shape<T> {
+    object(&[]).only()
 }
 
 impl<T> Shape<T> {
+    /// Treats every key that it does not name as [`ignored`].
+    pub const fn only(self) -> Self {
+        Self { ignores_other_keys: true, ..self }
+    }
+
+    /// Also reports that the place's key is there. Unlike a handler, this lets a long string be skipped.
+    pub const fn when_present(self, on_key: fn(&mut T)) -> Self {
+        Self { on_key: Some(on_key), ..self }
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        self.ignores_other_keys
+            && self.keys.is_empty()
+            && self.more_keys.is_none()
+            && self.handler.is_none()
+    }
+
     /// Also reports the place's own value.
     pub const fn on(self, handler: Handler<T>) -> Self {
         Self { handler: Some(handler), ..self }

@@ -1,9 +1,9 @@
 //! Which requests are LLM calls.
 
-use tokenclock_core::wire::Dialect::{
-    Anthropic, Chat, Completions, Gemini, Ollama, Opaque, Responses, Tgi,
+use tokenclock_core::wire::Api::{
+    Anthropic, Bedrock, Chat, Cohere, Completions, Gemini, Interactions, Ollama, Responses, Tgi,
 };
-use tokenclock_core::wire::{Dialect, Endpoint};
+use tokenclock_core::wire::{Api, Operation};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -24,13 +24,19 @@ fn paths_match_under_any_prefix() {
         ("/api/chat", Ollama, None, None),
         ("/ollama/api/generate", Ollama, None, None),
         ("/generate_stream", Tgi, None, Some(true)),
-        ("/model/a.b-v1%3A0/converse-stream", Opaque, Some("a.b-v1:0"), Some(true)),
-        ("/model/m/invoke", Opaque, Some("m"), Some(false)),
+        ("/model/a.b-v1%3A0/converse-stream", Bedrock, Some("a.b-v1:0"), Some(true)),
+        ("/model/m/invoke", Bedrock, Some("m"), Some(false)),
+        ("/model/arn%3Aa%2Fb/invoke-with-response-stream", Bedrock, Some("arn:a/b"), Some(true)),
+        ("/v2/chat", Cohere, None, None),
+        ("/v1beta/interactions", Interactions, None, None),
     ];
     for (path, dialect, model, streams) in cases {
-        let expected = Endpoint { dialect, model: model.map(Into::into), streams };
-        assert_eq!(Endpoint::recognise("POST", path), Some(expected), "{path}");
-        assert_eq!(Endpoint::recognise("GET", path), None, "{path}");
+        let found = Operation::recognise("POST", path).expect(path);
+        assert_eq!(
+            (found.dialect, found.model.as_deref(), found.streams),
+            (dialect, model, streams)
+        );
+        assert_eq!(Operation::recognise("GET", path), None, "{path}");
     }
 }
 
@@ -41,6 +47,10 @@ fn other_requests_are_not_llm_calls() {
         "/",
         "/v1/embeddings",
         "/v1/messages/count_tokens",
+        "/v1/projects/p/locations/l/publishers/anthropic/models/count-tokens:rawPredict",
+        "/v1/responses/input_tokens",
+        "/v1/models/g:countTokens",
+        "/model/m/count-tokens",
         "/v1/threads/t/messages",
         "/autocompletions",
         "/x?to=/api/chat",
@@ -48,21 +58,27 @@ fn other_requests_are_not_llm_calls() {
         "/v1/responses/r/cancel",
     ];
     for path in paths {
-        assert_eq!(Endpoint::recognise("POST", path), None, "{path}");
+        assert_eq!(Operation::recognise("POST", path), None, "{path}");
     }
-    assert_eq!(Endpoint::recognise("GET", "/v1/responses/r"), None);
+    assert_eq!(Operation::recognise("GET", "/v1/responses/r"), None);
 }
 
 #[test]
 fn a_resumed_response_is_a_stream() {
-    let endpoint = Endpoint::recognise("GET", "/v1/responses/r?starting_after=4&stream=true");
-    assert_eq!(endpoint, Some(Endpoint { dialect: Responses, model: None, streams: Some(true) }));
+    let resumed = |path| Operation::recognise("GET", path).map(|it| (it.dialect, it.streams));
+    assert_eq!(
+        resumed("/v1/responses/r?starting_after=4&stream=true"),
+        Some((Responses, Some(true)))
+    );
+    assert_eq!(resumed("/responses/resp_1?stream=true"), Some((Responses, Some(true))));
+    assert_eq!(resumed("/v1beta/interactions/i?stream=true"), Some((Interactions, Some(true))));
+    assert_eq!(resumed("/surveys/responses/42?stream=true"), None);
 }
 
 #[test]
 fn a_model_in_the_path_is_replaced_there() {
     let replace =
-        |path, model| Endpoint::recognise("POST", path).unwrap().path_with_model(path, model);
+        |path, model| Operation::recognise("POST", path).unwrap().path_with_model(path, model);
     let gemini = replace("/v1/models/big:streamGenerateContent?alt=sse", "models/small");
     assert_eq!(gemini.unwrap(), "/v1/models/small:streamGenerateContent?alt=sse");
     assert_eq!(replace("/model/big/converse", "a/b:0?").unwrap(), "/model/a%2Fb%3A0%3F/converse");
@@ -71,7 +87,7 @@ fn a_model_in_the_path_is_replaced_there() {
 
 #[test]
 fn a_dialect_has_one_spelling() {
-    for dialect in Dialect::ALL {
+    for dialect in Api::ALL {
         assert_eq!(serde_json::to_value(dialect).unwrap(), dialect.as_str());
     }
 }

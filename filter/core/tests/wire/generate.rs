@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::Api;
 
 const CHARACTERS: &str = "aaabbc  01{}[]:,\"\\/\n\r\té水🌊";
 
@@ -28,11 +28,11 @@ pub fn decoy(rng: &mut Rng, depth: u32) -> Value {
 }
 
 /// An event whose form comes from `form`, and whose text and numbers come from `rng`.
-pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
+pub fn event(dialect: Api, form: &mut Rng, rng: &mut Rng) -> Value {
     let (text, pad, n, m) = (text(rng), text(rng), rng.u32(..2000), rng.u32(..50));
     let (index, reason) = (form.u32(..2), pick(form, &[None, None, None, Some("stop")]));
     let mut event = match dialect {
-        Dialect::Chat | Dialect::Completions | Dialect::Opaque => {
+        Api::Chat | Api::Completions => {
             let call =
                 json!({"function": {"name": pick(form, &[None, Some("f")]), "arguments": text}});
             let deltas = [
@@ -46,7 +46,7 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
                 json!({"content": [{"thinking": [{"text": text}]}, {"text": pad}]}),
             ];
             let choice = match dialect {
-                Dialect::Chat => {
+                Api::Chat => {
                     json!({"index": index, "delta": pick(form, &deltas), "finish_reason": reason})
                 }
                 _ => json!({"index": index, "text": text, "finish_reason": reason}),
@@ -55,7 +55,7 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
             let usage = pick(form, &[None, None, Some(usage)]);
             json!({"choices": [choice], "created": n, "obfuscation": pad, "usage": usage})
         }
-        Dialect::Responses => {
+        Api::Responses => {
             let delta = pick(
                 form,
                 &["output_text", "refusal", "reasoning_summary_text", "function_call_arguments"],
@@ -72,7 +72,7 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
             ];
             if form.bool() { delta } else { pick(form, &events) }
         }
-        Dialect::Anthropic => {
+        Api::Anthropic => {
             let key = pick(form, &["text", "thinking", "partial_json", "signature"]);
             let block = pick(form, &["text", "tool_use", "server_tool_use", "redacted_thinking"]);
             let usage =
@@ -86,7 +86,7 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
             let delta = json!({"type": "content_block_delta", "delta": {key: text}});
             if form.bool() { delta } else { pick(form, &events) }
         }
-        Dialect::Gemini => {
+        Api::Gemini => {
             let parts = [
                 json!({"text": text}),
                 json!({"text": text, "thought": true}),
@@ -100,7 +100,7 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
                 json!({"content": {"parts": parts}, "index": index, "finishReason": reason});
             json!({"candidates": [candidate], "usageMetadata": pick(form, &[None, Some(usage)])})
         }
-        Dialect::Ollama => {
+        Api::Ollama => {
             let events = [
                 json!({"done": false, "created_at": pad, "message": {"content": text}}),
                 json!({"done": false, "message": {"content": "", "thinking": text}}),
@@ -110,11 +110,36 @@ pub fn event(dialect: Dialect, form: &mut Rng, rng: &mut Rng) -> Value {
             ];
             pick(form, &events)
         }
-        Dialect::Tgi => {
+        Api::Tgi => {
             let details = reason.map(|_| json!({"generated_tokens": m, "input_length": n}));
             let token = json!({"text": text, "special": form.u32(..4) == 0});
             json!({"token": token, "generated_text": reason, "details": details})
         }
+        Api::Cohere => {
+            let message = |kind, it: Value| json!({"type": kind, "delta": {"message": it}});
+            let call = json!({"function": {"name": "f", "arguments": text}});
+            let usage = json!({"tokens": {"input_tokens": n, "output_tokens": m}});
+            let events = [
+                message("content-delta", json!({"content": {"text": text}})),
+                message("content-delta", json!({"content": {"thinking": text}})),
+                message("tool-plan-delta", json!({"tool_plan": text})),
+                message("tool-call-start", json!({"tool_calls": call})),
+                json!({"type": "message-end", "delta": {"finish_reason": "COMPLETE", "usage": usage}}),
+            ];
+            pick(form, &events)
+        }
+        Api::Interactions => {
+            let step = json!({"type": pick(form, &["thought", "model_output", "function_call"])});
+            let usage = json!({"total_input_tokens": n, "total_output_tokens": m, "total_thought_tokens": m});
+            let events = [
+                json!({"event_type": "step.start", "step": step}),
+                json!({"event_type": "step.delta", "delta": {"text": text}, "event_id": pad}),
+                json!({"event_type": "step.delta", "delta": {"content": {"text": text}}}),
+                json!({"event_type": "interaction.completed", "interaction": {"usage": usage}}),
+            ];
+            pick(form, &events)
+        }
+        _ => panic!("{dialect} has no events in text"),
     };
     event["extra"] = decoy(form, 3);
     event
@@ -150,7 +175,7 @@ pub fn spell(value: &Value, spaces: &[&str], rng: &mut Rng) -> String {
 }
 
 /// A stream in which, as in real ones, most events have the form of the one before.
-pub fn stream(dialect: Dialect, content_type: &str, rng: &mut Rng) -> Vec<u8> {
+pub fn stream(dialect: Api, content_type: &str, rng: &mut Rng) -> Vec<u8> {
     let line_end = pick(rng, &["\n", "\n", "\r\n", "\r"]);
     let spaces: &[&str] = match rng.u32(..3) {
         0 if !content_type.contains("ndjson") => &["", "", "", " ", "\n"],

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenclock_core::names::Outcome;
 use tokenclock_core::wire::{
-    Dialect, Endpoint, ErrorKind, Failure, RequestFacts, RequestScanner, StreamKind, StreamReader,
+    Api, ErrorKind, Failure, Operation, RequestFacts, RequestScanner, StreamKind, StreamReader,
     Usage, apply_edits,
 };
 
@@ -17,6 +17,7 @@ pub struct Summary {
     pub text_bytes: usize,
     pub visible: bool,
     pub quiet: bool,
+    pub worked_unseen: bool,
     pub ended: bool,
     pub error: Option<ErrorKind>,
     pub usage: Usage,
@@ -27,7 +28,7 @@ pub struct Summary {
 
 /// Reads a body that arrives in these pieces. Nothing if it turns out to have no events.
 pub fn summarise<'a>(
-    dialect: Dialect,
+    dialect: Api,
     content_type: &str,
     pieces: impl IntoIterator<Item = &'a [u8]>,
 ) -> Option<Summary> {
@@ -41,6 +42,7 @@ pub fn summarise<'a>(
         text_bytes: readings.iter().map(|reading| reading.text_bytes).sum(),
         visible: readings.iter().any(|reading| reading.visible),
         quiet: reader.in_quiet_work(),
+        worked_unseen: reader.worked_unseen(),
         ended: reader.ended(),
         error: reader.error(),
         usage: reader.usage(),
@@ -53,7 +55,7 @@ pub fn summarise<'a>(
 /// The cuts make no difference, and our error event is read as one wherever we would send it.
 ///
 /// A body read byte by byte never takes the fast path, so this also compares the two paths.
-pub fn check_stream(dialect: Dialect, content_type: &str, body: &[u8], piece: usize) {
+pub fn check_stream(dialect: Api, content_type: &str, body: &[u8], piece: usize) {
     let whole = summarise(dialect, content_type, [body]);
     for size in [1, piece.max(1)] {
         let cut = summarise(dialect, content_type, body.chunks(size));
@@ -66,14 +68,14 @@ pub fn check_stream(dialect: Dialect, content_type: &str, body: &[u8], piece: us
     }
 }
 
-pub fn scan<'a>(dialect: Dialect, pieces: impl IntoIterator<Item = &'a [u8]>) -> RequestFacts {
-    let mut scanner = RequestScanner::new(&Endpoint::of(dialect));
+pub fn scan<'a>(dialect: Api, pieces: impl IntoIterator<Item = &'a [u8]>) -> RequestFacts {
+    let mut scanner = RequestScanner::new(Operation::of(dialect));
     pieces.into_iter().for_each(|piece| scanner.push(piece));
     scanner.finish()
 }
 
 /// The cuts make no difference, and edits keep JSON valid and touch only what they are meant to.
-pub fn check_request(dialect: Dialect, body: &[u8], piece: usize) {
+pub fn check_request(dialect: Api, body: &[u8], piece: usize) {
     let shown = body.escape_ascii();
     let facts = scan(dialect, [body]);
     assert_eq!(scan(dialect, body.chunks(piece.max(1))), facts, "{shown}");
@@ -101,13 +103,22 @@ pub fn check_request(dialect: Dialect, body: &[u8], piece: usize) {
     assert_eq!(after, before, "{shown}");
 }
 
-const EDITED_KEYS: [&str; 10] = [
+const EDITED_KEYS: [&str; 19] = [
     "model",
     "max_tokens",
     "max_completion_tokens",
     "max_output_tokens",
     "n_predict",
+    "max_tokens_to_sample",
+    "max_gen_len",
+    "min_tokens",
     "thinking",
+    "reasoning",
+    "reasoning_config",
+    "reasoningConfig",
+    "inferenceConfig",
+    "textGenerationConfig",
+    "additionalModelRequestFields",
     "generationConfig",
     "generation_config",
     "options",

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use tokenclock_core::wire::{Dialect, Endpoint, RequestScanner, StreamReader};
+use tokenclock_core::wire::{Api, Operation, RequestScanner, StreamReader};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -57,7 +57,7 @@ fn a_stream_under_way_allocates_nothing() {
 
 #[test]
 fn a_5_mib_event_is_one_token_and_is_not_kept() {
-    let mut reader = sse_reader(Dialect::Chat);
+    let mut reader = sse_reader(Api::Chat);
     let piece = "0123456789abcde\\n".repeat(4096);
     let read = || {
         reader.read(br#"data: {"choices":[{"delta":{"content":""#);
@@ -70,7 +70,7 @@ fn a_5_mib_event_is_one_token_and_is_not_kept() {
 
 #[test]
 fn a_large_prompt_is_not_kept() {
-    let mut scanner = RequestScanner::new(&Endpoint::of(Dialect::Chat));
+    let mut scanner = RequestScanner::new(Operation::of(Api::Chat));
     let message = r#"{"role":"user","content":"a \"quoted\" line\n"},"#.repeat(1000);
     let read = || {
         scanner.push(br#"{"messages":["#);
@@ -86,10 +86,10 @@ fn deep_nesting_is_skipped() {
     for (open, close) in [("[", "]"), (r#"{"content":"#, "}"), (r#"[{"x":"#, "}]")] {
         let deep = format!("{}0{}", open.repeat(10_000), close.repeat(10_000));
         let request = format!(r#"{{"messages":{deep},"model":"m"}}"#);
-        assert_eq!(scan(Dialect::Chat, [request.as_bytes()]).model.as_deref(), Some("m"));
-        check_request(Dialect::Chat, open.repeat(10_000).as_bytes(), 1000);
+        assert_eq!(scan(Api::Chat, [request.as_bytes()]).model.as_deref(), Some("m"));
+        check_request(Api::Chat, open.repeat(10_000).as_bytes(), 1000);
 
         let stream = format!("data: {{\"choices\":{deep}}}\n\n{}", CHAT.body);
-        assert_eq!(summarise(Dialect::Chat, SSE, [stream.as_bytes()]).unwrap().tokens, 3);
+        assert_eq!(summarise(Api::Chat, SSE, [stream.as_bytes()]).unwrap().tokens, 3);
     }
 }

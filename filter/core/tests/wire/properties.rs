@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tokenclock_core::wire::{Dialect, apply_edits};
+use tokenclock_core::wire::{Api, apply_edits};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -42,23 +42,23 @@ fn a_damaged_stream_reads_the_same_at_any_split() {
 }
 
 /// A request, and the path to the dialect's output cap in it.
-fn request(rng: &mut Rng) -> (Dialect, Value, &'static str) {
-    let limit = pick(rng, &[Value::Null, json!(-1), json!(7), json!(100), json!(1e6), json!("9")]);
+fn request(rng: &mut Rng) -> (Api, Value, &'static str) {
+    let limit = pick(rng, &[Value::Null, json!(-1), json!(7), json!(16), json!(1e6), json!("9")]);
     let (dialect, mut body, cap) = pick(
         rng,
         &[
-            (Dialect::Chat, json!({"max_completion_tokens": limit}), "/max_completion_tokens"),
-            (Dialect::Completions, json!({"max_tokens": limit}), "/max_tokens"),
-            (Dialect::Responses, json!({"max_output_tokens": limit}), "/max_output_tokens"),
-            (Dialect::Anthropic, json!({"max_tokens": limit}), "/max_tokens"),
-            (Dialect::Ollama, json!({"options": {"num_predict": limit}}), "/options/num_predict"),
+            (Api::Chat, json!({"max_completion_tokens": limit}), "/max_completion_tokens"),
+            (Api::Completions, json!({"max_tokens": limit}), "/max_tokens"),
+            (Api::Responses, json!({"max_output_tokens": limit}), "/max_output_tokens"),
+            (Api::Anthropic, json!({"max_tokens": limit}), "/max_tokens"),
+            (Api::Ollama, json!({"options": {"num_predict": limit}}), "/options/num_predict"),
             (
-                Dialect::Tgi,
+                Api::Tgi,
                 json!({"parameters": {"max_new_tokens": limit}}),
                 "/parameters/max_new_tokens",
             ),
             (
-                Dialect::Gemini,
+                Api::Gemini,
                 json!({"generationConfig": {"maxOutputTokens": limit}}),
                 "/generationConfig/maxOutputTokens",
             ),
@@ -87,13 +87,14 @@ fn any_valid_request_is_read_and_capped() {
         let spelt = spell(&body, &["", "", " ", "\r\n"], rng);
         check_request(dialect, spelt.as_bytes(), rng.usize(1..40));
 
-        let own = body.pointer(cap).and_then(Value::as_f64).filter(|own| *own >= 0.0);
+        let number = |it: &Value| it.as_f64().or_else(|| it.as_str()?.parse().ok());
+        let own = body.pointer(cap).and_then(number).filter(|own| *own >= 0.0);
         let facts = scan(dialect, [spelt.as_bytes()]);
         assert_eq!(facts.output_cap, own.map(|own| own as u64), "{spelt}");
-        let edited = apply_edits(spelt.as_bytes(), &facts.edits(None, Some(100)));
+        let edited = apply_edits(spelt.as_bytes(), &facts.edits(None, Some(16)));
         let edited: Value = serde_json::from_slice(&edited).unwrap();
-        let capped = edited.pointer(cap).and_then(Value::as_f64);
-        assert_eq!(capped, Some(own.unwrap_or(100.0).min(100.0)), "{spelt}");
+        let capped = edited.pointer(cap).and_then(number);
+        assert_eq!(capped, Some(own.unwrap_or(16.0).min(16.0)), "{spelt}");
     }
 }
 

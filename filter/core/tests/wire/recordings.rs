@@ -1,16 +1,19 @@
-//! Responses recorded from real servers: those of `testdata/captures`, and a folder of provider
-//! streams that is not part of the project.
+//! Responses recorded from real servers: those of `testdata/captures`, and two folders of provider
+//! streams that are not part of the project.
 
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::{Api, Operation};
 
 pub struct Recording {
     pub name: String,
-    pub dialect: Dialect,
+    pub dialect: Api,
+    /// The request's method and path, where they were recorded.
+    #[allow(dead_code, reason = "the end-to-end tests read it")]
+    pub request: Option<(String, String)>,
     pub status: u16,
     pub content_type: String,
     /// The body, as it was read from the socket.
@@ -22,20 +25,17 @@ fn repository() -> &'static Path {
     folders.find(|folder| folder.join("testdata").is_dir()).expect("the repository")
 }
 
-fn dialect_of(name: &str) -> Dialect {
+fn dialect_of(name: &str) -> Api {
     let named = [
-        ("-completions", Dialect::Completions),
-        ("-responses", Dialect::Responses),
-        ("-messages", Dialect::Anthropic),
-        ("anthropic/", Dialect::Anthropic),
-        ("gemini/", Dialect::Gemini),
-        ("ollama/", Dialect::Ollama),
-        ("bedrock/", Dialect::Opaque),
+        ("-completions", Api::Completions),
+        ("-responses", Api::Responses),
+        ("-messages", Api::Anthropic),
+        ("anthropic/", Api::Anthropic),
+        ("gemini/", Api::Gemini),
+        ("ollama/", Api::Ollama),
+        ("bedrock/", Api::Bedrock),
     ];
-    named
-        .iter()
-        .find(|(part, _)| name.contains(part))
-        .map_or(Dialect::Chat, |(_, dialect)| *dialect)
+    named.iter().find(|(part, _)| name.contains(part)).map_or(Api::Chat, |(_, dialect)| *dialect)
 }
 
 pub fn captures() -> Vec<Recording> {
@@ -47,6 +47,7 @@ pub fn captures() -> Vec<Recording> {
             text.lines().map(|line| serde_json::from_str(line).expect("JSON")).collect();
         Some(Recording {
             dialect: dialect_of(&name),
+            request: None,
             status: lines[0]["status"].as_u64().expect("a status") as u16,
             content_type: lines[0]["headers"]["content-type"].as_str().expect("a type").into(),
             reads: lines.iter().filter_map(|line| Some(line["data"].as_str()?.into())).collect(),
@@ -58,26 +59,44 @@ pub fn captures() -> Vec<Recording> {
     captures
 }
 
-/// The streams in the folder `TOKENCLOCK_STREAMS`, whose `SOURCES.tsv` has each file's path in its
-/// first column and its content type in the fifth. Without the folder, says so and gives none.
+/// The streams in the folders `TOKENCLOCK_STREAMS` and `TOKENCLOCK_RECORDINGS`.
 pub fn provider_streams() -> Vec<Recording> {
-    let folder = std::env::var_os("TOKENCLOCK_STREAMS")
-        .map_or_else(|| repository().join("../shared/streams"), PathBuf::from);
+    let mut streams = read_folder("TOKENCLOCK_STREAMS", "streams");
+    streams.extend(read_folder("TOKENCLOCK_RECORDINGS", "recordings"));
+    streams
+}
+
+/// A folder's `SOURCES.tsv` has the columns `file` and `content type`. The dialect is told from
+/// the columns `method` and `request path`, or else from the file's name. A request that is no LLM
+/// call gives `Opaque`. Without the folder, says so and gives none.
+fn read_folder(variable: &str, usual_name: &str) -> Vec<Recording> {
+    let folder = std::env::var_os(variable)
+        .map_or_else(|| repository().join("../shared").join(usual_name), PathBuf::from);
     let Ok(sources) = fs::read_to_string(folder.join("SOURCES.tsv")) else {
         // Unlike `eprintln!`, this is shown for a test that passes.
-        let notice = "skipped the provider streams: set TOKENCLOCK_STREAMS to their folder\n";
+        let notice = format!("skipped the provider {usual_name}: set {variable} to their folder\n");
         std::io::stderr().write_all(notice.as_bytes()).expect("standard error");
         return Vec::new();
     };
-    let read = |line: &str| {
-        let columns: Vec<_> = line.split('\t').collect();
+    let mut rows = sources.lines().map(|line| line.split('\t').collect::<Vec<_>>());
+    let titles = rows.next().expect("the titles of the columns");
+    let read = |row: Vec<&str>| {
+        let column = |title| Some(row[titles.iter().position(|it| *it == title)?].to_owned());
+        let (name, request) = (row[0].to_owned(), column("method").zip(column("request path")));
+        let dialect = match &request {
+            Some((method, path)) => {
+                Operation::recognise(method, path).map_or(Api::Opaque, |it| it.dialect)
+            }
+            None => dialect_of(&name),
+        };
         Recording {
-            name: columns[0].into(),
-            dialect: dialect_of(columns[0]),
+            dialect,
+            request,
             status: 200,
-            content_type: columns[4].into(),
-            reads: vec![fs::read(folder.join(columns[0])).expect("a listed stream")],
+            content_type: column("content type").expect("a content type"),
+            reads: vec![fs::read(folder.join(&name)).expect("a listed stream")],
+            name,
         }
     };
-    sources.lines().skip(1).map(read).collect()
+    rows.map(read).collect()
 }

@@ -1,6 +1,7 @@
-//! One short answer in each dialect and framing, from `testdata/dialects`.
+//! One short answer in each dialect and framing, from `testdata/dialects`. Bedrock's are binary, and
+//! are made in `frames`.
 
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::Api;
 
 /// What every sample says, in three tokens. Each reports 12 input and 3 output tokens.
 pub const ANSWER: &str = "Rivers carve “valleys”";
@@ -10,7 +11,7 @@ pub const JSON: &str = "application/json";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
-    pub dialect: Dialect,
+    pub dialect: Api,
     pub path: &'static str,
     pub content_type: &'static str,
     pub body: &'static str,
@@ -21,7 +22,7 @@ pub struct Sample {
 macro_rules! sample {
     ($dialect:ident, $path:literal, $content_type:ident, $file:literal, $event_end:literal) => {
         Sample {
-            dialect: Dialect::$dialect,
+            dialect: Api::$dialect,
             path: $path,
             content_type: $content_type,
             body: include_str!(concat!("../../../../testdata/dialects/", $file)),
@@ -32,7 +33,7 @@ macro_rules! sample {
 
 pub const CHAT: Sample = sample!(Chat, "/v1/chat/completions", SSE, "chat.sse", "\n\n");
 
-pub const SAMPLES: [Sample; 8] = [
+pub const SAMPLES: [Sample; 10] = [
     CHAT,
     sample!(Completions, "/v1/completions", SSE, "completions.sse", "\n\n"),
     sample!(Responses, "/v1/responses", SSE, "responses.sse", "\n\n"),
@@ -41,6 +42,8 @@ pub const SAMPLES: [Sample; 8] = [
     sample!(Gemini, "/v1/models/m:streamGenerateContent", JSON, "gemini.json", "\n}"),
     sample!(Ollama, "/api/chat", NDJSON, "ollama.ndjson", "\n"),
     sample!(Tgi, "/generate_stream", SSE, "tgi.sse", "\n\n"),
+    sample!(Cohere, "/v2/chat", SSE, "cohere.sse", "\n\n"),
+    sample!(Interactions, "/v1beta/interactions", SSE, "interactions.sse", "\n\n"),
 ];
 
 impl Sample {

@@ -1,6 +1,6 @@
 //! Each dialect's clients get their own kind of error, before the commit point and after it.
 
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::{Api, Dialect};
 
 use super::exchange::{Case, play, scenario};
 use super::samples::{CHAT, SAMPLES, Sample};
@@ -48,8 +48,8 @@ async fn before_the_first_token_the_error_is_json_in_the_dialect() {
         assert_eq!(reply.header("content-type"), Some("application/json"));
         assert_eq!(reply.header(header::REASON), Some("first_token_timeout"));
         let reason = match dialect {
-            Dialect::Gemini => "/error/details/0/reason",
-            Dialect::Ollama | Dialect::Tgi => "/code",
+            Api::Gemini => "/error/details/0/reason",
+            Api::Ollama | Api::Tgi | Api::Cohere => "/code",
             _ => "/error/code",
         };
         assert_eq!(reply.json().pointer(reason), Some(&json!("first_token_timeout")), "{exchange}");
@@ -62,16 +62,22 @@ async fn an_overload_inside_a_200_fails_over_in_each_dialect() {
     let rig = Scenario::new(healthy()).config(json!({"routing": {"signals": []}})).start().await;
     for sample in &SAMPLES {
         let overload = match sample.dialect {
-            Dialect::Anthropic => {
+            Api::Anthropic => {
                 "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}\n\n"
             }
-            Dialect::Responses => {
+            Api::Responses => {
                 "event: error\ndata: {\"type\":\"error\",\"code\":\"server_error\"}\n\n"
             }
-            Dialect::Gemini => "{\n  \"error\": {\"code\": 503, \"status\": \"UNAVAILABLE\"}\n}\n",
-            Dialect::Ollama => "{\"error\":\"server busy\"}\n",
-            Dialect::Tgi => {
+            Api::Gemini => "{\n  \"error\": {\"code\": 503, \"status\": \"UNAVAILABLE\"}\n}\n",
+            Api::Ollama => "{\"error\":\"server busy\"}\n",
+            Api::Tgi => {
                 "data: {\"error\":\"Model is overloaded\",\"error_type\":\"overloaded\"}\n\n"
+            }
+            Api::Cohere => {
+                "data: {\"type\":\"message-end\",\"delta\":{\"finish_reason\":\"ERROR\"}}\n\n"
+            }
+            Api::Interactions => {
+                "data: {\"event_type\":\"error\",\"error\":{\"code\":\"unavailable\"}}\n\n"
             }
             _ => "data: {\"error\":{\"message\":\"overloaded\",\"code\":503}}\n\n",
         };
@@ -85,9 +91,42 @@ async fn an_overload_inside_a_200_fails_over_in_each_dialect() {
 }
 
 #[tokio::test]
+async fn a_finish_reason_that_names_a_fault_fails_over_or_is_recorded() {
+    let fault = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"network_error\"}]}\n\n";
+    let ending_after = |start| format!("{start}{fault}data: [DONE]\n\n");
+    let rig = Scenario::new(healthy()).config(json!({"routing": {"signals": []}})).start().await;
+    rig.a.play(Script::new().raw(ending_after(CHAT.opening())));
+    assert_served_by(&rig.chat().await, "b");
+
+    rig.a.play(Script::new().raw(ending_after(CHAT.without_end())));
+    assert_eq!(rig.chat().await.text(), ending_after(CHAT.without_end()));
+    assert_eq!(rig.timeline(2).await.outcome, Outcome::UpstreamError.as_str());
+}
+
+#[tokio::test]
+async fn each_servers_words_for_a_full_context_are_understood() {
+    let messages = [
+        "The prompt length (9) should not exceed max_num_tokens (8)",
+        "Prompt of 9 tokens exceeds the max_model_len of 8",
+        "Request prompt exceeds the KV memory budget: input_len=9.",
+    ];
+    let cases = messages.map(|message| {
+        let body = json!({"error": {"message": message}}).to_string();
+        Case::at(CHAT.path, "application/json", body).then(|script| script.status(400))
+    });
+    let rig = scenario(Setup::TwoHops).start().await;
+    for exchange in play(&rig, &cases, 12).await {
+        exchange.assert_intact();
+        assert_word(&exchange.timeline.cause, "context_length");
+    }
+}
+
+#[tokio::test]
 async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
+    let can_be_mapped = |it: &Sample| Dialect::ALL.iter().any(|old| it.dialect == (*old).into());
+    let samples: Vec<_> = SAMPLES.into_iter().filter(can_be_mapped).collect();
     let mapped = |index| format!("/mine/{index}/*/ask");
-    let paths = SAMPLES.iter().enumerate();
+    let paths = samples.iter().enumerate();
     let paths: Value = paths
         .map(|(index, sample)| json!({"match": mapped(index), "dialect": sample.dialect}))
         .collect();
@@ -96,7 +135,7 @@ async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
         let case = Case::of(sample, sample.without_end());
         Case { call: case.call.path(path), ..case }
     };
-    let cases = SAMPLES.iter().enumerate().flat_map(|(index, sample)| {
+    let cases = samples.iter().enumerate().flat_map(|(index, sample)| {
         [
             at(sample, format!("/team/blue{}", sample.path)),
             at(sample, mapped(index).replace('*', "v2") + "?q=1"),
@@ -104,7 +143,7 @@ async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
     });
     for exchange in play(&rig, &cases.collect::<Vec<_>>(), 32).await {
         exchange.assert_cut(Outcome::Truncated);
-        assert_word(&exchange.timeline.dialect, SAMPLES[exchange.index / 2].dialect);
+        assert_word(&exchange.timeline.dialect, samples[exchange.index / 2].dialect);
     }
 
     rig.a.play(Script::new().raw(CHAT.without_end()));

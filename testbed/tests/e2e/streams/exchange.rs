@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokenclock::mock::Received;
+use tokenclock_core::wire::{Dialect, Endpoint};
 
 use super::samples::Sample;
 use crate::support::*;
@@ -27,6 +28,12 @@ pub fn scenario(setup: Setup) -> Scenario {
 pub fn patient(setup: Setup) -> Scenario {
     scenario(setup)
         .config(json!({"deadlines": {"first_token": "1m", "stall": "1m", "total": "1m"}}))
+}
+
+/// A streaming call in the dialect of `path`.
+pub fn call_to(path: &str) -> Call {
+    let dialect = Endpoint::recognise("POST", path).map_or(Dialect::Opaque, |it| it.dialect);
+    Call::new(dialect, path, json!({"model": "m", "stream": true}))
 }
 
 pub struct Case {
@@ -51,9 +58,13 @@ impl Case {
 
     /// A call in the sample's dialect that is answered with `body`.
     pub fn of(sample: &Sample, body: impl Into<Bytes>) -> Self {
-        let call = Call::new(sample.dialect, sample.path, json!({"model": "m", "stream": true}));
-        let case = Self::new(sample.path, body).call(call);
-        case.then(|script| script.header("content-type", sample.content_type))
+        Self::at(sample.path, sample.content_type, body)
+    }
+
+    /// A streaming call to `path` that is answered with `body`.
+    pub fn at(path: &str, content_type: &str, body: impl Into<Bytes>) -> Self {
+        let case = Self::new(path, body).call(call_to(path));
+        case.then(|script| script.header("content-type", content_type))
     }
 
     pub fn call(self, call: Call) -> Self {
@@ -110,7 +121,10 @@ impl Exchange {
         let added =
             String::from_utf8_lossy(added.unwrap_or_else(|| panic!("bytes were lost: {self}")));
         assert!(added.contains(reason.as_str()) && !added.contains("[DONE]"), "{self}");
-        assert!(matches!(self.reply.ending, Ending::ErrorEvent(_)), "{self}");
+        // The test client reads the newer dialects as bytes, and so cannot tell their error events.
+        if self.reply.dialect != Dialect::Opaque {
+            assert!(matches!(self.reply.ending, Ending::ErrorEvent(_)), "{self}");
+        }
         self.assert_outcome(reason);
     }
 

@@ -3,24 +3,24 @@
 use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::{Api, Dialect};
 
-use super::exchange::{Case, patient, play, scenario};
+use super::exchange::{Case, call_to, patient, play, scenario};
+use super::frames;
 use super::oracle::expect;
 use super::recordings::{Recording, captures, provider_streams};
-use super::samples::{CHAT, SAMPLES, SSE};
+use super::samples::{CHAT, SAMPLES, SSE, Sample};
 use crate::support::*;
 
 fn replay(recording: &Recording, rng: &mut fastrand::Rng) -> Case {
     let Recording { name, dialect, content_type, reads, .. } = recording;
     let is_whole = name.contains("nonstream") || recording.status != 200;
-    let sample = SAMPLES.iter().find(|sample| sample.dialect == *dialect);
-    let path = sample.map_or("/model/m/converse-stream", |sample| sample.path);
-    let case = Case::new(name, reads.concat()).call(Call::new(
-        *dialect,
-        path,
-        json!({"stream": !is_whole}),
-    ));
+    let path = match (&recording.request, SAMPLES.iter().find(|it| it.dialect == *dialect)) {
+        (Some((method, path)), _) if method == "POST" => path,
+        (_, Some(sample)) => sample.path,
+        (_, None) => frames::converse().path,
+    };
+    let case = Case::new(name, reads.concat()).call(call_to(path).set("stream", !is_whole));
     let script = Script::new().status(recording.status).header("content-type", content_type);
     let size = rng.usize(case.body.len() / 12..case.body.len() / 3);
     Case { script: script.raw_in_pieces(case.body.clone(), size, ms(2)), ..case }
@@ -31,18 +31,22 @@ async fn recordings_arrive_intact(setup: Setup) {
     recordings.extend(provider_streams());
     // A loading backend's answer is waited out, not passed on.
     recordings.retain(|recording| recording.status != 503);
+    let others: Vec<_> = recordings.extract_if(.., |it| it.dialect == Api::Opaque).collect();
     let rng = &mut fastrand::Rng::with_seed(setup as u64);
     let cases: Vec<_> = recordings.iter().map(|recording| replay(recording, rng)).collect();
     let rig = patient(setup).alone().start().await;
 
+    let mut expectations = vec![None; cases.len()];
     for exchange in play(&rig, &cases, 32).await {
         let (recording, timeline) = (&recordings[exchange.index], &exchange.timeline);
         exchange.assert_intact();
         assert_eq!(exchange.reply.status, Some(recording.status), "{exchange}");
-        if recording.dialect == Dialect::Opaque || recording.status != 200 {
+        if recording.status != 200 {
             continue;
         }
-        let expected = expect(recording.dialect, &recording.content_type, &exchange.reply.body);
+        let expected = expectations[exchange.index].get_or_insert_with(|| {
+            expect(recording.dialect, &recording.content_type, &exchange.reply.body)
+        });
         exchange.assert_outcome(if expected.failed { Outcome::UpstreamError } else { Outcome::Ok });
         let (usage, streams) = (expected.usage, timeline.streaming == Some(true));
         let input = timeline.input_tokens.filter(|_| !timeline.input_tokens_estimated);
@@ -52,6 +56,13 @@ async fn recordings_arrive_intact(setup: Setup) {
         assert_eq!(timeline.output_tokens.unwrap_or(0), output, "{exchange}");
         assert_eq!(timeline.first_token_ms.is_some(), streams && expected.tokens > 0, "{exchange}");
         assert_eq!(timeline.first_text_ms.is_some(), streams && expected.visible, "{exchange}");
+    }
+
+    // These answer no LLM call, so they have no timeline.
+    for case in others.iter().map(|recording| replay(recording, rng)) {
+        rig.a.play(case.script);
+        let reply = rig.call(&case.call).await;
+        assert!(reply.body == case.body && reply.attempts().is_none(), "{}", case.name);
     }
 }
 
@@ -101,6 +112,27 @@ async fn any_split_and_any_spelling_give_the_same_tokens() {
                 timeline.first_text_ms.is_some() && !exchange.is_limited("timed_by_bytes"),
                 "{exchange}"
             );
+        }
+    }
+}
+
+#[tokio::test]
+async fn events_under_a_missing_or_wrong_content_type_are_read_as_events() {
+    let labelled = |sample: &Sample, body: &'static str| {
+        ["", "application/json", "text/plain"].map(|label| Case::at(sample.path, label, body))
+    };
+    let whole: Vec<_> = SAMPLES.iter().flat_map(|it| labelled(it, it.body)).collect();
+    let cut = SAMPLES.iter().flat_map(|it| labelled(it, it.without_end()));
+    let stalling: Vec<_> = cut.map(|case| case.then(Script::hang)).collect();
+    for setup in [Setup::DropIn, Setup::TwoHops] {
+        let rig = scenario(setup).start().await;
+        for exchange in play(&rig, &whole, 30).await {
+            exchange.assert_healthy();
+            assert_eq!(exchange.timeline.output_tokens, Some(3), "{exchange}");
+            assert!(!exchange.is_limited("timed_by_bytes"), "{exchange}");
+        }
+        for exchange in play(&rig, &stalling, 120).await {
+            exchange.assert_cut(Outcome::StallTimeout);
         }
     }
 }

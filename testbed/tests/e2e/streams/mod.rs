@@ -1,12 +1,16 @@
 //! Every stream arrives intact, over HTTP/1.1 and HTTP/2 on both sides of Envoy.
 
+mod bedrock;
 mod dialects;
 mod exchange;
 mod intact;
 mod large;
+mod progress;
 mod requests;
 mod sdks;
 
+#[path = "../../../../filter/core/tests/wire/frames.rs"]
+mod frames;
 #[allow(dead_code)]
 #[path = "../../../../filter/core/tests/wire/oracle.rs"]
 mod oracle;

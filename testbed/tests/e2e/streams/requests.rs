@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::stream;
-use tokenclock_core::wire::Dialect;
+use tokenclock_core::wire::Api;
 
 use super::exchange::{Case, patient, play};
 use super::samples::{CHAT, SAMPLES};
@@ -24,17 +24,43 @@ async fn the_model_and_the_cap_go_in_each_dialects_own_place() {
         exchange.assert_healthy();
         let (sample, received) = (SAMPLES[exchange.index], &exchange.received);
         let cap = match sample.dialect {
-            Dialect::Chat => "/max_completion_tokens",
-            Dialect::Responses => "/max_output_tokens",
-            Dialect::Gemini => "/generationConfig/maxOutputTokens",
-            Dialect::Ollama => "/options/num_predict",
-            Dialect::Tgi => "/parameters/max_new_tokens",
+            Api::Chat => "/max_completion_tokens",
+            Api::Responses => "/max_output_tokens",
+            Api::Gemini => "/generationConfig/maxOutputTokens",
+            Api::Ollama => "/options/num_predict",
+            Api::Tgi => "/parameters/max_new_tokens",
+            Api::Interactions => "/generation_config/max_output_tokens",
             _ => "/max_tokens",
         };
-        assert_eq!(received.json().pointer(cap), Some(&json!(64)), "{received:?}");
+        // Without a cap, a text completion stops at 16 tokens. One of 64 would lift that.
+        let expected = (sample.dialect != Api::Completions).then_some(json!(64));
+        assert_eq!(received.json().pointer(cap), expected.as_ref(), "{received:?}");
         assert_eq!(received.json()["model"], "small", "{received:?}");
         assert_eq!(received.path, sample.path.replace("/m:", "/small:"));
     }
+}
+
+#[tokio::test]
+async fn a_cap_leaves_thinking_and_token_counts_valid() {
+    let rig = patient(Setup::TwoHops).config(changes()).start().await;
+    let claude = SAMPLES.iter().find(|sample| sample.dialect == Api::Anthropic).unwrap();
+    let case = Case::of(claude, claude.body);
+    rig.a.play(case.script);
+    let thinking = json!({"type": "enabled", "budget_tokens": 8000});
+    assert_served_by(
+        &rig.call(&case.call.set("max_tokens", 16_000).set("thinking", thinking)).await,
+        "a",
+    );
+
+    let path = "/v1/projects/p/locations/l/publishers/anthropic/models/count-tokens:rawPredict";
+    let count = Call::chat().path(path).non_streaming();
+    rig.a.play(Script::new().json(&json!({"input_tokens": 9})));
+    assert_eq!(rig.call(&count).await.status, Some(200));
+
+    let [capped, counted] = &rig.a.requests()[..] else { panic!("{:?}", rig.a.requests()) };
+    let capped = capped.json();
+    assert_eq!([&capped["max_tokens"], &capped["thinking"]["budget_tokens"]], [1025, 1024]);
+    assert_eq!((counted.path.as_str(), &counted.body), (path, &count.payload()));
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use tokenclock::mock::Received;
-use tokenclock_core::wire::Endpoint;
+use tokenclock_core::wire::Operation;
 use tokio::process::Command;
 
 use super::samples::{ANSWER, SAMPLES};
@@ -32,7 +32,7 @@ struct Seen {
 }
 
 fn answer(request: &Received) -> Script {
-    let dialect = Endpoint::recognise("POST", &request.path).expect("an LLM call").dialect;
+    let dialect = Operation::recognise("POST", &request.path).expect("an LLM call").dialect;
     let sample = SAMPLES.iter().find(|sample| sample.dialect == dialect).unwrap();
     let script = Script::new().header("content-type", sample.content_type);
     let tokens = sample.without_end();

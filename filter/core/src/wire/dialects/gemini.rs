@@ -1,11 +1,12 @@
 //! Google Gemini, on its own API and on Vertex AI.
 
-use super::Spec;
-use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
-use crate::wire::event::{Event, Quiet, count};
-use crate::wire::request::{Found, REQUEST};
-use crate::wire::shape::{Json, Shape, Value, leaf, object};
+use super::{CapRules, Spec};
+use crate::wire::errors::{ERROR, Failure};
+use crate::wire::event::{ENVELOPE, Event, Quiet, count};
+use crate::wire::operation::Route;
+use crate::wire::request::{REQUEST, RequestFields, THINKING};
+use crate::wire::shape::{Json, Shape, Value, ignored, leaf, object};
+use crate::wire::usage::Count;
 
 pub static SPEC: Spec = Spec {
     routes: &[
@@ -18,34 +19,40 @@ pub static SPEC: Spec = Spec {
     // Google's servers take each key in both spellings.
     request: &object(&[("generationConfig", &CONFIG), ("generation_config", &CONFIG)])
         .and(&REQUEST)
-        .on(Found::body),
+        .on(RequestFields::body),
     model_in_body: false,
     streams_by_default: true,
-    cap: Some("maxOutputTokens"),
-    cap_parent: Some("generationConfig"),
-    zero_cap_is_unlimited: true,
+    cap: CapRules {
+        parent: Some("generationConfig"),
+        zero_is_unlimited: true,
+        ..CapRules::named("maxOutputTokens")
+    },
     event: &EVENT,
     error_body,
     // Older clients take the error for an empty chunk, but fail on the comment.
     error_event: |body, failure, _| format!("data: {body}\r\n\r\n: {}\r\n\r\n", failure.reason),
 };
 
-static CONFIG: Shape<Found> = object(&[
-    ("maxOutputTokens", &leaf(Found::cap::<0>)),
-    ("max_output_tokens", &leaf(Found::cap::<0>)),
+static CONFIG: Shape<RequestFields> = object(&[
+    ("maxOutputTokens", &leaf(RequestFields::cap::<0>)),
+    ("max_output_tokens", &leaf(RequestFields::cap::<0>)),
 ])
-.on(Found::options);
+.and(&THINKING)
+.on(RequestFields::options);
 
 static EVENT: Shape<Event> = object(&[
     ("candidates", &CANDIDATE),
     ("usageMetadata", &USAGE),
+    ("modelVersion", &ignored()),
+    ("responseId", &ignored()),
+    ("createTime", &ignored()),
     ("promptFeedback", &object(&[("blockReason", &leaf(blocked))]).on(Event::marks_dialect)),
     ("error", &ERROR),
 ])
-.and(&ERROR_FIELDS);
+.and(&ENVELOPE);
 
 static CANDIDATE: Shape<Event> = object(&[
-    ("content", &object(&[("parts", &PART)])),
+    ("content", &object(&[("parts", &PART)]).only()),
     ("index", &leaf(Event::choice_index)),
     ("finishReason", &leaf(Event::finish_reason)),
 ])
@@ -55,6 +62,8 @@ static PART: Shape<Event> = object(&[
     ("text", &leaf(Event::pending_text)),
     ("thought", &leaf(|event, value| event.pending.text_is_hidden = value.is_true())),
     ("functionCall", &object(&[("name", &leaf(Event::tool_name))]).on(work)),
+    ("toolCall", &leaf(built_in_tool)),
+    ("toolResponse", &leaf(work)),
     ("executableCode", &leaf(work)),
     ("codeExecutionResult", &leaf(work)),
     ("inlineData", &leaf(work)),
@@ -73,10 +82,19 @@ static PART: Shape<Event> = object(&[
 static USAGE: Shape<Event> = object(&[
     ("promptTokenCount", count!(Input)),
     ("cachedContentTokenCount", count!(Cached)),
+    ("toolUsePromptTokenCount", count!(ToolInput)),
     ("candidatesTokenCount", count!(Output)),
     ("thoughtsTokenCount", count!(Thoughts)),
+    ("totalTokenCount", &leaf(total)),
 ])
+.only()
 .on(Event::marks_dialect);
+
+/// Google's JSON leaves out a count that is zero, so a report with a total is a whole one.
+fn total(event: &mut Event, value: &Value<'_>) {
+    event.count(Count::Total, value);
+    event.has_all_counts = value.count().is_some();
+}
 
 /// A part that arrives whole, so that nothing is sent while the next is being made.
 fn work(event: &mut Event, value: &Value<'_>) {
@@ -85,9 +103,17 @@ fn work(event: &mut Event, value: &Value<'_>) {
     }
 }
 
+fn built_in_tool(event: &mut Event, value: &Value<'_>) {
+    work(event, value);
+    if value.closes() {
+        event.add_tool_call();
+    }
+}
+
 fn blocked(event: &mut Event, value: &Value<'_>) {
     if !value.word().is_empty() {
-        (event.failed, event.symptoms.status) = (true, Some(400));
+        event.failed = true;
+        event.hints.set_status(400);
     }
 }
 

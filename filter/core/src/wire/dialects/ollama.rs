@@ -1,24 +1,33 @@
 //! Ollama's own chat and generate APIs.
 
-use super::{Spec, chat};
-use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
-use crate::wire::event::{Event, Quiet, count};
-use crate::wire::request::{Found, REQUEST};
-use crate::wire::shape::{Shape, Value, leaf, object};
+use super::{CapRules, Spec, chat};
+use crate::wire::errors::{ERROR, Failure};
+use crate::wire::event::{ENVELOPE, Event, Quiet, count};
+use crate::wire::operation::Route;
+use crate::wire::request::{REQUEST, RequestFields};
+use crate::wire::shape::{Shape, Value, ignored, leaf, object};
 
 pub static SPEC: Spec = Spec {
-    routes: &[Route::new("/api/chat", None), Route::new("/api/generate", None)],
-    request: &object(&[(
-        "options",
-        &object(&[("num_predict", &leaf(Found::cap::<0>))]).on(Found::options),
-    )])
+    routes: &[
+        Route::new("/api/chat", None).ambiguous(),
+        Route::new("/api/generate", None).ambiguous(),
+    ],
+    request: &object(&[
+        (
+            "options",
+            &object(&[("num_predict", &leaf(RequestFields::cap::<0>))]).on(RequestFields::options),
+        ),
+        // A call that only loads or unloads a model has this in place of a prompt.
+        ("keep_alive", &ignored().when_present(RequestFields::prompt)),
+    ])
     .and(&REQUEST)
-    .on(Found::body),
+    .on(RequestFields::body),
     streams_by_default: true,
-    cap: Some("num_predict"),
-    cap_parent: Some("options"),
-    zero_cap_is_unlimited: true,
+    cap: CapRules {
+        parent: Some("options"),
+        zero_is_unlimited: true,
+        ..CapRules::named("num_predict")
+    },
     event: &EVENT,
     error_body,
     ..chat::SPEC
@@ -30,6 +39,7 @@ static EVENT: Shape<Event> = object(&[
     ("response", &leaf(Event::text)),
     ("thinking", &leaf(Event::hidden)),
     ("done", &leaf(|event, value| (event.in_dialect, event.last) = (true, value.is_true()))),
+    ("done_reason", &leaf(Event::fail_if_fault)),
     ("prompt_eval_count", count!(Input)),
     ("eval_count", count!(Output)),
     (
@@ -38,9 +48,10 @@ static EVENT: Shape<Event> = object(&[
     ),
     ("error", &ERROR),
 ])
-.and(&ERROR_FIELDS);
+.and(&ENVELOPE);
 
 static MESSAGE: Shape<Event> = object(&[
+    ("role", &ignored()),
     ("content", &leaf(Event::text)),
     ("thinking", &leaf(Event::hidden)),
     ("tool_calls", &leaf(tool_call)),

@@ -1,19 +1,29 @@
 //! OpenAI Responses.
 
-use super::{Spec, chat};
-use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
-use crate::wire::event::{Event, Quiet, Step, count};
-use crate::wire::repeat::Blank;
-use crate::wire::request::{Found, REQUEST};
+use memchr::memmem;
+
+use super::{CapRules, Spec, chat};
+use crate::wire::errors::{ERROR, Failure};
+use crate::wire::event::{ENVELOPE, Event, Quiet, Step, count};
+use crate::wire::operation::Route;
+use crate::wire::repeat::Hole;
+use crate::wire::request::{REQUEST, RequestFields};
 use crate::wire::shape::{Shape, Value, leaf, object};
 
 pub static SPEC: Spec = Spec {
-    routes: &[Route::new("/responses", None)],
-    request: &object(&[("max_output_tokens", &leaf(Found::cap::<0>))])
-        .and(&REQUEST)
-        .on(Found::body),
-    cap: Some("max_output_tokens"),
+    routes: &[Route::new("/responses", None).ambiguous()],
+    request: &object(&[
+        ("max_output_tokens", &leaf(RequestFields::cap::<0>)),
+        ("previous_response_id", &leaf(RequestFields::reference)),
+        ("conversation", &leaf(RequestFields::reference)),
+        (
+            "prompt",
+            &object(&[("id", &leaf(RequestFields::reference))]).when_present(RequestFields::prompt),
+        ),
+    ])
+    .and(&REQUEST)
+    .on(RequestFields::body),
+    cap: CapRules { least: 16, ..CapRules::named("max_output_tokens") },
     event: &EVENT,
     error_event,
     ..chat::SPEC
@@ -21,67 +31,77 @@ pub static SPEC: Spec = Spec {
 
 static EVENT: Shape<Event> = object(&[
     ("type", &leaf(event_type)),
-    ("delta", &leaf(Event::hidden)),
+    ("delta", &leaf(Event::hidden_delta)),
     ("sequence_number", &leaf(sequence_number)),
     ("obfuscation", &leaf(Event::varies)),
     ("item", &object(&[("type", &leaf(item_type))])),
-    ("response", &RESPONSE),
+    ("response", &NESTED_RESPONSE),
     // Only a whole response has its output here.
-    ("output", &object(&[("type", &leaf(whole_item_type))])),
+    ("output", &object(&[("type", &leaf(Event::whole_item_type))])),
 ])
 .and(&RESPONSE)
 .on(conclude);
 
-static RESPONSE: Shape<Event> =
-    object(&[("usage", &USAGE), ("error", &ERROR), ("metrics", &chat::METRICS)]).and(&ERROR_FIELDS);
+static RESPONSE: Shape<Event> = object(&[
+    ("usage", &USAGE),
+    ("error", &ERROR),
+    ("incomplete_details", &object(&[("reason", &leaf(Event::fail_if_fault))])),
+    ("metrics", &chat::METRICS),
+])
+.and(&ENVELOPE);
+
+/// Most of it echoes the request, in every event that has it.
+static NESTED_RESPONSE: Shape<Event> =
+    object(&[("status", &leaf(Event::fail_if_fault))]).and(&RESPONSE).only();
 
 static USAGE: Shape<Event> = object(&[
     ("input_tokens", count!(Input)),
     ("output_tokens", count!(Output)),
+    ("total_tokens", count!(Total)),
     ("input_tokens_details", &chat::DETAILS),
     ("output_tokens_details", &chat::DETAILS),
 ]);
 
 fn event_type(event: &mut Event, value: &Value<'_>) {
-    event.foreign_type(value);
+    event.kind(value);
     event.failed |= value.word() == b"error";
     let Some(name) = value.word().strip_prefix(b"response.") else { return };
     event.in_dialect = true;
     match name {
-        b"created" | b"queued" | b"in_progress" => return,
+        b"created" => event.filler = true,
+        // After `queued`, `in_progress` is news. Without it, it comes before any work is done.
+        b"queued" | b"in_progress" => event.may_open = true,
         b"completed" | b"incomplete" | b"done" | b"cancelled" => event.last = true,
-        b"failed" => event.failed = true,
+        b"failed" | b"error" => event.failed = true,
         b"output_item.added" => event.pending.step = Step::Opens,
-        b"output_item.done" => event.quiet = Some(Quiet::Closed),
+        b"output_item.done" => event.pending.step = Step::Closes,
         b"output_text.delta" | b"refusal.delta" | b"audio.transcript.delta" => {
             event.pending.step = Step::TextDelta
         }
-        b"reasoning_text.delta" | b"reasoning.delta" | b"audio.delta" => {
-            event.pending.step = Step::ReasoningDelta
-        }
+        b"audio.delta" | b"reasoning_text.delta" => event.pending.step = Step::SteadyDelta,
         // Tool arguments, and the summaries that punctuate hidden reasoning.
         _ if name.ends_with(b".delta") => event.pending.step = Step::QuietDelta,
+        // The status of a built-in tool, such as `web_search_call.searching`.
+        _ if memmem::find(name, b"_call.").is_some() => event.quiet = Some(Quiet::UntilNext),
         _ => {}
     }
-    event.progress = !name.ends_with(b".delta");
 }
 
 fn item_type(event: &mut Event, value: &Value<'_>) {
+    event.note(value);
     event.pending.item_is_call = value.word().ends_with(b"_call");
-    event.pending.item_quiet =
-        Some(if value.word() == b"message" { Quiet::Over } else { Quiet::WhileOpen });
-}
-
-fn whole_item_type(event: &mut Event, value: &Value<'_>) {
-    if value.word().ends_with(b"_call") {
-        event.add_tool_call();
-    }
+    event.pending.item_quiet = Some(match value.word() {
+        b"message" => Quiet::Over,
+        b"function_call" => Quiet::WhileOpen,
+        // Reasoning, and built-in tools, whose results the model must read before it goes on.
+        _ => Quiet::UntilNext,
+    });
 }
 
 fn sequence_number(event: &mut Event, value: &Value<'_>) {
     if let Some(sequence) = value.count() {
         event.sequence = Some(sequence);
-        event.blanks.add(Blank::Sequence, &value.span);
+        event.holes.add(Hole::Sequence, &value.span);
     }
 }
 
@@ -91,11 +111,16 @@ fn conclude(event: &mut Event, value: &Value<'_>) {
     }
     match event.pending.step {
         Step::TextDelta => event.visible = event.text_bytes > 0,
-        Step::ReasoningDelta => event.quiet = Some(Quiet::Over),
+        Step::SteadyDelta => event.quiet = Some(Quiet::Over),
         Step::QuietDelta => event.quiet = Some(Quiet::WhileOpen),
         Step::Opens => {
             event.text_bytes = 0;
             event.open_item();
+        }
+        Step::Closes => {
+            let work_goes_on = event.pending.item_quiet == Some(Quiet::UntilNext);
+            event.quiet = Some(if work_goes_on { Quiet::UntilNext } else { Quiet::Closed });
+            event.text_bytes = 0;
         }
         Step::Other => event.text_bytes = 0,
     }

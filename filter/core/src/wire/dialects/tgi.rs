@@ -1,24 +1,28 @@
 //! Hugging Face Text Generation Inference.
 
-use super::{Spec, chat};
-use crate::wire::endpoint::Route;
-use crate::wire::errors::{ERROR, ERROR_FIELDS, Failure};
-use crate::wire::event::{Event, count};
-use crate::wire::request::{Found, REQUEST};
+use super::{CapRules, Spec, chat};
+use crate::wire::errors::{ERROR, Failure};
+use crate::wire::event::{ENVELOPE, Event, count};
+use crate::wire::operation::Route;
+use crate::wire::request::{REQUEST, RequestFields};
 use crate::wire::shape::{Json, Shape, Value, leaf, object};
 
 pub static SPEC: Spec = Spec {
     routes: &[Route::new("/generate_stream", Some(true))],
     request: &object(&[(
         "parameters",
-        &object(&[("max_new_tokens", &leaf(Found::cap::<0>))]).on(Found::options),
+        &object(&[("max_new_tokens", &leaf(RequestFields::cap::<0>))]).on(RequestFields::options),
     )])
     .and(&REQUEST)
-    .on(Found::body),
+    .on(RequestFields::body),
     model_in_body: false,
     streams_by_default: true,
-    cap: Some("max_new_tokens"),
-    cap_parent: Some("parameters"),
+    // That of TGI 1 and 2.
+    cap: CapRules {
+        parent: Some("parameters"),
+        default: Some(100),
+        ..CapRules::named("max_new_tokens")
+    },
     event: &EVENT,
     error_body,
     ..chat::SPEC
@@ -30,7 +34,7 @@ static EVENT: Shape<Event> = object(&[
     ("details", &DETAILS),
     ("error", &ERROR),
 ])
-.and(&ERROR_FIELDS);
+.and(&ENVELOPE);
 
 static TOKEN: Shape<Event> = object(&[
     ("text", &leaf(Event::text)),
@@ -38,12 +42,17 @@ static TOKEN: Shape<Event> = object(&[
 ])
 .on(token);
 
-static DETAILS: Shape<Event> =
-    object(&[("input_length", count!(Input)), ("generated_tokens", count!(Output))]);
+static DETAILS: Shape<Event> = object(&[
+    ("input_length", count!(Input)),
+    ("generated_tokens", count!(Output)),
+    ("finish_reason", &leaf(Event::fail_if_fault)),
+]);
 
 fn token(event: &mut Event, value: &Value<'_>) {
     if value.closes() {
-        (event.in_dialect, event.progress) = (true, true);
+        event.in_dialect = true;
+        // Even a token without text has been generated.
+        event.digest.stop();
         if event.pending.text_is_hidden {
             (event.text_bytes, event.visible) = (0, false);
         }

@@ -1,0 +1,129 @@
+//! What a request body says, and the changes that a backend's settings make to it.
+
+mod edits;
+mod fields;
+
+pub use edits::{Edit, apply_edits};
+pub use fields::{REQUEST, RequestFields, THINKING};
+
+use super::dialects::Api;
+use super::json::Scanner;
+use super::operation::Operation;
+
+/// Reads a request body as it arrives, without keeping it.
+pub struct RequestScanner {
+    operation: Operation,
+    scanner: Scanner<RequestFields>,
+    fields: RequestFields,
+    len: usize,
+}
+
+impl RequestScanner {
+    pub fn new(operation: impl Into<Operation>) -> Self {
+        let operation = operation.into();
+        let scanner = Scanner::new(operation.dialect.spec().request);
+        Self { operation, scanner, fields: RequestFields::default(), len: 0 }
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) {
+        self.scanner.push(chunk, self.len, &mut self.fields);
+        self.len = self.len.saturating_add(chunk.len());
+    }
+
+    /// What the bytes so far say. A body that is cut short or not JSON gives what came before that.
+    pub fn finish(&self) -> RequestFacts {
+        let (operation, fields) = (&self.operation, &self.fields);
+        let spec = operation.dialect.spec();
+        let is_llm_call = self.is_llm_call();
+        let may_edit = self.scanner.is_done() && is_llm_call == Some(true);
+        let model = operation.model.as_deref().or(fields.model_name());
+        RequestFacts {
+            model: model.map(Into::into),
+            streams: operation.streams.or(fields.streams()).unwrap_or(spec.streams_by_default),
+            input_tokens: fields.estimate_tokens(self.len),
+            output_cap: fields.places().output_cap(&spec.cap),
+            dialect: operation.dialect,
+            needs_model: spec.model_in_body && operation.model.is_none(),
+            is_llm_call,
+            offers_tools: fields.offers_tools(),
+            may_reason_unseen: fields.may_reason(model),
+            editable: may_edit.then(|| Box::new(fields.clone())),
+        }
+    }
+
+    fn is_llm_call(&self) -> Option<bool> {
+        // One key such as `model` or `prompt` could be any service's.
+        let signs = self.fields.count_signs() + u32::from(self.operation.model.is_some());
+        if self.operation.is_certain() || signs >= 2 {
+            Some(true)
+        } else if self.scanner.is_done() {
+            Some(self.fields.is_bare_call())
+        } else {
+            self.scanner.is_broken().then_some(false)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RequestFacts {
+    /// The model that the path names, or else the body.
+    pub model: Option<String>,
+    pub streams: bool,
+    /// An estimate from the size of the body, with a flat rate for each inline attachment.
+    pub input_tokens: u64,
+    /// The request's own limit on output tokens.
+    pub output_cap: Option<u64>,
+    dialect: Api,
+    needs_model: bool,
+    is_llm_call: Option<bool>,
+    offers_tools: bool,
+    may_reason_unseen: bool,
+    /// Set if the body is a whole JSON object and an LLM call.
+    editable: Option<Box<RequestFields>>,
+}
+
+impl RequestFacts {
+    /// `Some(true)` once the path or the body shows an LLM call, and `Some(false)` once the body
+    /// has closed, or has proved not to be JSON, without that. `None` until then: a body that ends
+    /// while this is `None`, such as an empty one, is no LLM call.
+    pub fn is_llm_call(&self) -> Option<bool> {
+        self.is_llm_call
+    }
+
+    /// Whether the model may call a tool. Many servers send nothing while they make such a call.
+    pub fn offers_tools(&self) -> bool {
+        self.offers_tools
+    }
+
+    /// Whether the request or its model calls for reasoning, which the backend may not show.
+    pub fn may_reason_unseen(&self) -> bool {
+        self.may_reason_unseen
+    }
+
+    /// The edits, in order, that put `model` in the body and keep its output within
+    /// `max_output_tokens`. Only an LLM call whose body is a whole JSON object gets any.
+    pub fn edits(&self, model: Option<&str>, max_output_tokens: Option<u64>) -> Vec<Edit> {
+        let Some(fields) = &self.editable else { return Vec::new() };
+        let mut editor = fields.places().editor();
+        if let Some(model) = model.filter(|model| fields.model_name() != Some(model)) {
+            editor.set_model(model, self.needs_model);
+        }
+        if let Some(max) = max_output_tokens {
+            editor.cap_output(&self.dialect.spec().cap, max);
+        }
+        editor.into_edits()
+    }
+
+    /// Whether [`edits`](Self::edits) would put `cap` on a request that has no limit of its own.
+    /// Most servers refuse a cap that does not fit the context beside the prompt, where they would
+    /// have served the call without it. Lowering a cap never has that effect.
+    pub fn adds_cap(&self, cap: u64) -> bool {
+        self.output_cap.is_none() && !self.edits(None, Some(cap)).is_empty()
+    }
+
+    /// Frees what only [`edits`](Self::edits) needs. It gives none from then on, and
+    /// [`adds_cap`](Self::adds_cap) is false.
+    pub fn forgo_edits(&mut self) {
+        self.editable = None;
+    }
+}
