@@ -60,6 +60,16 @@ async fn a_cold_start_lengthens_model_load_and_not_the_first_token() {
 }
 
 #[tokio::test]
+async fn no_hold_is_written_and_a_hold_of_the_users_is_warned_of() {
+    let reasoning = |n| Timeline { model: Some("r1".into()), ..paced(n, 30e3, 100) };
+    let folder =
+        Folder::new().with("log", lines((0..50).map(healthy).chain((50..75).map(reasoning))));
+    let output = folder.run("report log --suggest").await.succeeded();
+    assert!(output.stdout.contains("\"90s\"") && !output.stdout.contains("hold"), "{output:?}");
+    output.says("sets `hold`, remove it, or make it over 90.0 s");
+}
+
+#[tokio::test]
 async fn failures_alone_give_no_suggestion() {
     let folder = Folder::new().with("log", lines([failed(0, "upstream_error", 5.0)]));
     folder.run("report log --suggest").await.refuses("no attempt completed");

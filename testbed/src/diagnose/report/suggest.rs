@@ -116,13 +116,18 @@ impl Deadlines {
         )
     }
 
+    /// With the allowance for the attempt's input.
+    fn first_token_for(&self, t: &Timeline) -> Option<f64> {
+        let allowance = self.per_1k_input.unwrap_or(0.0) * t.input_tokens.unwrap_or(0) as f64 / 1e3;
+        Some(self.first_token? + allowance)
+    }
+
     /// The deadline that would have ended the attempt.
     fn cuts(&self, t: &Timeline) -> Option<&'static str> {
-        let allowance = self.per_1k_input.unwrap_or(0.0) * t.input_tokens.unwrap_or(0) as f64 / 1e3;
         let checks = [
             ("queue", t.queue_ms, self.queue),
             ("model_load", t.model_load_ms, self.model_load),
-            ("first_token", t.first_token_ms, self.first_token.map(|ms| ms + allowance)),
+            ("first_token", t.first_token_ms, self.first_token_for(t)),
             ("stall", stall_ms(t), self.stall),
             ("total", t.call_ms(), self.total),
         ];
@@ -171,18 +176,23 @@ impl Suggestion {
         Ok(Self { top, by_model, healthy: 0, cut: BTreeMap::new() })
     }
 
+    fn deadlines_for(&self, t: &Timeline) -> Deadlines {
+        let rule = self.by_model.iter().find(|(model, _)| t.model.as_ref() == Some(model));
+        rule.map_or(self.top, |rule| rule.1)
+    }
+
     /// Counts what the deadlines would have done to one attempt.
     pub fn replay(&mut self, t: &Timeline) {
         if is_healthy(t) {
-            let rule = self.by_model.iter().find(|(model, _)| t.model.as_ref() == Some(model));
             self.healthy += 1;
-            if let Some(deadline) = rule.map_or(self.top, |rule| rule.1).cuts(t) {
+            if let Some(deadline) = self.deadlines_for(t).cuts(t) {
                 *self.cut.entry(deadline).or_default() += 1;
             }
         }
     }
 
-    /// The configuration, which the filter's own parser has accepted.
+    /// The configuration, which the filter's own parser has accepted. It has no `hold`: one that is
+    /// left out follows each call's first-token deadline, which no fixed value can do.
     pub fn config(&self) -> Result<Value> {
         let mut config = Map::from_iter([("deadlines".into(), self.top.to_json())]);
         let rule = |(index, (model, deadlines)): (usize, &(String, Deadlines))| {
@@ -204,6 +214,15 @@ impl Suggestion {
         Ok(config)
     }
 
+    /// The longest that these deadlines let a call of the sample wait for its first token.
+    fn longest_first_token_ms(&self, log: &Log) -> Option<f64> {
+        let wait = |t: &Timeline| {
+            let deadlines = self.deadlines_for(t);
+            Some(deadlines.queue.unwrap_or(0.0) + deadlines.first_token_for(t)?)
+        };
+        log.sample.iter().filter_map(wait).max_by(f64::total_cmp)
+    }
+
     pub fn notes(&self, log: &Log) -> Vec<Block> {
         let cut = self.cut.values().sum();
         let causes: String = self
@@ -220,7 +239,17 @@ impl Suggestion {
             format::count(self.healthy)
         );
         let any = |test: fn(&Timeline) -> bool| log.sample.iter().any(test);
+        let longest_wait = self.longest_first_token_ms(log);
         let cautions = [
+            (
+                longest_wait.is_some(),
+                format!(
+                    "`hold` is left out, so that it follows the first-token deadline. If you add \
+                     these to a configuration that sets `hold`, remove it, or make it over {}: a \
+                     shorter one loses failover.",
+                    format::time(longest_wait.unwrap_or(0.0))
+                ),
+            ),
             (
                 self.healthy < 300,
                 format!("{} cannot show the rare slow ones.", counted(self.healthy, "request")),
