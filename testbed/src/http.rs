@@ -1,4 +1,6 @@
-//! The one place where HTTP clients are set up.
+//! The one place where HTTP clients are set up, and their replies are read whole.
+
+use crate::limits::Limit;
 
 /// A client builder that can speak HTTPS, trusting the system's certificates.
 pub fn builder() -> reqwest::ClientBuilder {
@@ -13,4 +15,19 @@ pub fn builder() -> reqwest::ClientBuilder {
 /// time loading certificates.
 pub fn loopback_builder() -> reqwest::ClientBuilder {
     builder().no_proxy().tls_certs_only([])
+}
+
+/// The whole body. An error does not show the URL, which may hold a key.
+pub(crate) async fn body(
+    mut response: reqwest::Response,
+    limit: &Limit,
+) -> anyhow::Result<Vec<u8>> {
+    let declared = response.content_length().unwrap_or(0);
+    limit.check_bytes(declared.try_into().unwrap_or(usize::MAX))?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        limit.check_bytes(body.len() + chunk.len())?;
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
 }

@@ -14,6 +14,8 @@ mod diagnose;
 pub mod document;
 pub mod http;
 mod lab;
+mod limits;
 mod released;
+mod text;
 
 pub use released::*;

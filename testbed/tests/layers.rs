@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-const ALLOWED: [&str; 4] = ["deploy", "diagnose", "document", "http"];
+const ALLOWED: [&str; 6] = ["deploy", "diagnose", "document", "http", "limits", "text"];
 
 fn rust_files(path: &Path) -> Vec<PathBuf> {
     match path.read_dir() {

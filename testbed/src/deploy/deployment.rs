@@ -3,6 +3,7 @@
 //! It is the filter's configuration, in JSON or YAML, with more keys: each backend says how it is
 //! reached (see [`Backend`]), and `proxy` and `mesh` say where the filter runs.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -10,9 +11,12 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+use serde_path_to_error::Segment;
 use tokenclock_core::config::Config;
 
+use crate::deploy::blanks;
 use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup};
+use crate::{document, limits};
 
 /// With two hops, unless the file says otherwise.
 const DEFAULT_ATTEMPTS: u32 = 3;
@@ -52,7 +56,7 @@ impl Default for Proxy {
 
 impl Deployment {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_value(crate::document::read(path)?).with_context(|| crate::document::name(path))
+        Self::from_value(read_file(path)?).with_context(|| document::name(path))
     }
 
     /// Without `routing`, the first of several backends is preferred and the others are its fallbacks.
@@ -139,14 +143,47 @@ impl Deployment {
     }
 }
 
-/// Reads one part of the file. An error names the key's path.
-pub fn section<T: DeserializeOwned>(path: &str, value: Value) -> Result<T> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        match error.path().to_string().as_str() {
-            "." => anyhow::anyhow!("{path}: {}", error.inner()),
-            key => anyhow::anyhow!("{path}.{key}: {}", error.inner()),
+/// A file of backends, or the filter's configuration, as its author wrote it.
+pub(crate) fn read_file(path: &Path) -> Result<Value> {
+    let file = document::read_within(path, &limits::CONFIGURATION)?;
+    blanks::refuse(&file).with_context(|| document::name(path))?;
+    Ok(file)
+}
+
+/// Reads one part of the file. An error names the key's path. As in the filter's own keys, a whole
+/// number may be written `"3"` or `3.0`, which is how templates and converters leave it.
+pub fn section<T: DeserializeOwned>(path: &str, mut value: Value) -> Result<T> {
+    let mut respelled = HashSet::new();
+    loop {
+        let error = match serde_path_to_error::deserialize(&value) {
+            Ok(section) => return Ok(section),
+            Err(error) => error,
+        };
+        // Only the type knows which keys are numbers, and it tells by refusing another spelling.
+        let key = error.path().to_string();
+        let refused = error.path().iter().try_fold(&mut value, |parent, step| match step {
+            Segment::Map { key } => parent.get_mut(key),
+            _ => None,
+        });
+        if let Some(refused) = refused
+            && error.inner().to_string().starts_with("invalid type")
+            && let Some(number) = whole_number(refused)
+            && respelled.insert(key.clone())
+        {
+            *refused = number.into();
+            continue;
         }
-    })
+        match key.as_str() {
+            "." => bail!("{path}: {}", error.inner()),
+            key => bail!("{path}.{key}: {}", error.inner()),
+        }
+    }
+}
+
+/// A count, however it is spelled.
+pub(crate) fn whole_number(value: &Value) -> Option<u32> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    (f64::from(number as u32) == number).then_some(number as u32)
 }
 
 fn parse(config: &Value) -> Result<Config> {

@@ -1,5 +1,6 @@
 //! Putting the filter in front of real servers.
 
+mod blanks;
 pub mod check;
 pub mod deployment;
 pub mod envoy;

@@ -1,5 +1,6 @@
 //! Runs the command in a folder of its own, and makes timelines.
 
+use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::Value;
@@ -65,13 +66,17 @@ impl Folder {
         Self(TempDir::new().unwrap())
     }
 
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
     pub fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
-        std::fs::write(self.0.path().join(name), content).unwrap();
+        std::fs::write(self.path().join(name), content).unwrap();
         self
     }
 
     pub fn read(&self, name: &str) -> String {
-        std::fs::read_to_string(self.0.path().join(name)).unwrap_or_default()
+        std::fs::read_to_string(self.path().join(name)).unwrap_or_default()
     }
 
     pub fn timelines(&self, name: &str) -> Vec<Timeline> {
@@ -83,7 +88,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tokenclock"));
         command
             .args(arguments.split_whitespace())
-            .current_dir(self.0.path())
+            .current_dir(self.path())
             .env_remove("OPENAI_API_KEY");
         command
             .stdin(Stdio::null())

@@ -7,12 +7,14 @@ use serde_json::Value;
 use tokenclock_core::config::Config;
 
 use super::envoy::plugin_configuration;
+use crate::deploy::blanks;
 use crate::deploy::deployment::Deployment;
 use crate::document::{self, Document};
+use crate::limits;
 
 pub fn read(path: &Path) -> Result<Config> {
-    let document = Document::read(path)?;
-    let values = document.values()?;
+    let document = Document::read_within(path, &limits::CONFIGURATION)?;
+    let values = document.values_within(&limits::CONFIGURATION)?;
     if values.is_empty() {
         // Valid, but also what a failed export leaves.
         eprintln!("warning: {} is empty, so these are the defaults", document::name(path));
@@ -20,18 +22,18 @@ pub fn read(path: &Path) -> Result<Config> {
     if values.iter().any(|value| value["apiVersion"].is_string()) {
         return in_manifests(&values);
     }
-    let value = document.value()?;
+    let value = document::only(values)?;
     let is_envoy = ["static_resources", "staticResources", "dynamic_resources", "configs"];
     ensure!(
         is_envoy.iter().all(|key| value[key].is_null()),
         "this is Envoy's configuration; check it with --envoy"
     );
+    blanks::refuse(&value)?;
     let mut backends = value["backends"].as_object().into_iter().flatten();
     if backends.any(|(_, backend)| !backend["url"].is_null()) {
         return parse(&Deployment::from_value(value)?.config);
     }
-    // The filter gets JSON as it is written, with any key that is given twice.
-    if document.is_json { Ok(Config::parse(document.text.as_bytes())?) } else { parse(&value) }
+    parse(&value)
 }
 
 fn parse(value: &Value) -> Result<Config> {
@@ -53,7 +55,9 @@ fn in_manifests(resources: &[Value]) -> Result<Config> {
             let kind = resource["kind"].as_str().unwrap_or_default();
             let name = resource["metadata"]["name"].as_str().unwrap_or_default();
             let json = json.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
-            Config::parse(json.as_bytes()).with_context(|| format!("{kind} {name}"))
+            let config =
+                blanks::refuse_in_json(json).and_then(|()| Ok(Config::parse(json.as_bytes())?));
+            config.with_context(|| format!("{kind} {name}"))
         }
         [] => bail!(
             "no WasmPlugin, TrafficExtension, EnvoyFilter or EnvoyExtensionPolicy here has the filter"
@@ -66,13 +70,19 @@ fn in_manifests(resources: &[Value]) -> Result<Config> {
 fn plugins(resource: &Value) -> Vec<(&Value, &Value, Result<String>)> {
     let spec = &resource["spec"];
     let list = |key| spec[key].as_array().into_iter().flatten();
-    let inline = |plugin, config: &Value| (resource, plugin, Ok(config.to_string()));
+    let inline = |plugin, parent: &Value, key: &str| {
+        let json = match parent.get(key) {
+            Some(Value::Null) => Err(anyhow::anyhow!("{key}: {}", blanks::NO_VALUE)),
+            config => Ok(config.map(Value::to_string).unwrap_or_default()),
+        };
+        (resource, plugin, json)
+    };
     match resource["kind"].as_str().unwrap_or_default() {
-        "WasmPlugin" => vec![inline(resource, &spec["pluginConfig"])],
+        "WasmPlugin" => vec![inline(resource, spec, "pluginConfig")],
         "TrafficExtension" if spec["wasm"].is_object() => {
-            vec![inline(resource, &spec["wasm"]["pluginConfig"])]
+            vec![inline(resource, &spec["wasm"], "pluginConfig")]
         }
-        "EnvoyExtensionPolicy" => list("wasm").map(|wasm| inline(wasm, &wasm["config"])).collect(),
+        "EnvoyExtensionPolicy" => list("wasm").map(|wasm| inline(wasm, wasm, "config")).collect(),
         "EnvoyFilter" => list("configPatches")
             .map(|patch| &patch["patch"]["value"])
             .filter_map(|filter| Some((resource, filter, plugin_configuration(filter)?)))

@@ -1,11 +1,15 @@
 //! The effective settings as tables, with a column for each backend and for each rule.
 
+use std::collections::{HashMap, HashSet};
+
 use comfy_table::{Table, presets};
 use serde_json::Value;
 use tokenclock_core::config::Config;
 
 /// More columns than this wrap in a terminal, so the rest go into further tables.
 const COLUMNS: usize = 4;
+/// Every row is padded to the widest cell, so one huge cell would make the whole table huge.
+const WIDEST_CELL: usize = 500;
 
 pub fn render(config: &Config) -> String {
     let mut top = config.effective();
@@ -36,8 +40,12 @@ pub fn render(config: &Config) -> String {
 fn take_shared(rules: &mut [Column]) -> Vec<Column> {
     let [_, .., default] = &*rules else { return Vec::new() };
     let mut cells = default.cells.clone();
-    cells.retain(|cell| rules.iter().all(|rule| rule.cells.contains(cell)));
-    rules.iter_mut().for_each(|rule| rule.cells.retain(|cell| !cells.contains(cell)));
+    for rule in &*rules {
+        let own: HashSet<_> = rule.cells.iter().collect();
+        cells.retain(|cell| own.contains(cell));
+    }
+    let shared: HashSet<_> = cells.iter().collect();
+    rules.iter_mut().for_each(|rule| rule.cells.retain(|cell| !shared.contains(cell)));
     vec![Column { name: String::new(), cells }]
 }
 
@@ -63,17 +71,17 @@ impl Column {
             None => self.cells.push((path.into(), text(value))),
         }
     }
-
-    fn get(&self, key: &str) -> &str {
-        self.cells.iter().find(|(known, _)| known == key).map_or("-", |(_, value)| value)
-    }
 }
 
 fn table(title: &str, columns: &[Column]) -> String {
-    let mut keys: Vec<&str> = Vec::new();
-    for (key, _) in columns.iter().flat_map(|column| &column.cells) {
-        if !keys.contains(&key.as_str()) {
-            keys.push(key);
+    let (mut keys, mut rows) = (Vec::new(), HashMap::new());
+    for (place, column) in columns.iter().enumerate() {
+        for (key, value) in &column.cells {
+            let row = rows.entry(key.as_str()).or_insert_with(|| {
+                keys.push(key.as_str());
+                vec!["-"; columns.len()]
+            });
+            row[place] = value;
         }
     }
     keys.sort_by_key(|key| !key.starts_with("match."));
@@ -81,10 +89,17 @@ fn table(title: &str, columns: &[Column]) -> String {
     let names = columns.iter().map(|column| column.name.as_str());
     table.load_preset(presets::NOTHING).set_header(std::iter::once(title).chain(names));
     for key in keys {
-        table.add_row(std::iter::once(key).chain(columns.iter().map(|column| column.get(key))));
+        table.add_row(std::iter::once(key).chain(rows[key].iter().copied()).map(clipped));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
     format!("\n{}\n", table.trim_fmt())
+}
+
+fn clipped(cell: &str) -> String {
+    match cell.char_indices().nth(WIDEST_CELL) {
+        Some((end, _)) => format!("{}… (--json shows it whole)", &cell[..end]),
+        None => cell.into(),
+    }
 }
 
 fn text(value: &Value) -> String {

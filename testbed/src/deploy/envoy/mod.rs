@@ -5,6 +5,7 @@
 //! this one generator.
 
 mod backend;
+mod backlog;
 pub mod binary;
 pub mod bootstrap;
 pub mod clusters;

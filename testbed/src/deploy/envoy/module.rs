@@ -1,9 +1,13 @@
 //! The filter's wasm module.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+
+use crate::limits::MODULE;
 
 /// A bootstrap run by [`RunningEnvoy`](super::RunningEnvoy) finds the module under this relative path.
 pub const FILE_NAME: &str = "tokenclock.wasm";
@@ -15,6 +19,10 @@ pub fn bytes() -> Result<Cow<'static, [u8]>> {
     let Some(path) = super::binary::variable("TOKENCLOCK_WASM").map(PathBuf::from) else {
         return Ok(CARRIED.into());
     };
-    let read = std::fs::read(&path);
-    Ok(read.with_context(|| format!("cannot read TOKENCLOCK_WASM, {}", path.display()))?.into())
+    let read = || {
+        let mut module = Vec::new();
+        File::open(&path)?.take(MODULE.bytes as u64 + 1).read_to_end(&mut module)?;
+        MODULE.check_bytes(module.len()).map(|()| module)
+    };
+    Ok(read().with_context(|| format!("cannot read TOKENCLOCK_WASM, {}", path.display()))?.into())
 }

@@ -1,15 +1,18 @@
 //! An Envoy process that cannot outlive its owner.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
+
+use super::backlog::{Backlog, Lines};
 
 pub const BOOTSTRAP: &str = "bootstrap.json";
 pub const ADMIN_ADDRESS: &str = "admin-address";
@@ -26,17 +29,28 @@ pub async fn command(workers: usize, log_flush: Duration) -> Result<Command> {
     Ok(command)
 }
 
+/// Where Envoy's two logs go.
+#[derive(Clone, Copy, Debug)]
+pub enum Logs {
+    /// To files in its folder, which keep everything: for a run that is short.
+    Files,
+    /// To memory, a bounded amount, from which they are taken as they come.
+    Memory,
+}
+
 #[derive(Debug)]
 pub struct Process {
     envoy: Mutex<Child>,
     pid: u32,
     watchdog: Child,
     folder: TempDir,
+    /// By the name that each log would have as a file.
+    backlogs: HashMap<&'static str, Backlog>,
 }
 
 impl Process {
-    /// Runs Envoy in `folder`, which holds its bootstrap and gets its logs.
-    pub fn spawn(mut command: Command, folder: TempDir) -> Result<Self> {
+    /// Runs Envoy in `folder`, which holds its bootstrap.
+    pub fn spawn(mut command: Command, folder: TempDir, logs: Logs) -> Result<Self> {
         // Each stream takes two descriptors, and the usual soft limit is 1,024.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 20).max(soft), hard);
@@ -52,7 +66,16 @@ impl Process {
             .stderr(Stdio::null())
             .spawn()
             .context("cannot run /bin/sh")?;
-        let log = |name| File::options().create(true).append(true).open(folder.path().join(name));
+        let mut backlogs = HashMap::new();
+        let mut log = |name| -> std::io::Result<Stdio> {
+            let Logs::Memory = logs else {
+                let file = File::options().create(true).append(true).open(folder.path().join(name));
+                return file.map(Stdio::from);
+            };
+            let (backlog, pipe) = Backlog::new()?;
+            backlogs.insert(name, backlog);
+            Ok(pipe.into())
+        };
         let spawned = command
             .args(["--config-path", BOOTSTRAP, "--admin-address-path", ADMIN_ADDRESS])
             .arg("--disable-hot-restart")
@@ -63,7 +86,9 @@ impl Process {
             .stderr(log(STDERR)?)
             .spawn();
         match spawned {
-            Ok(envoy) => Ok(Self { pid: envoy.id(), envoy: Mutex::new(envoy), watchdog, folder }),
+            Ok(envoy) => {
+                Ok(Self { pid: envoy.id(), envoy: Mutex::new(envoy), watchdog, folder, backlogs })
+            }
             Err(error) => {
                 let _ = watchdog.wait();
                 Err(error)
@@ -80,15 +105,31 @@ impl Process {
         self.folder.path().join(name)
     }
 
-    /// The whole lines of one of its files so far.
+    /// The whole lines of one of its logs so far, without those that were taken.
     pub fn read_lines(&self, name: &str) -> String {
+        if let Some(backlog) = self.backlogs.get(name) {
+            return backlog.peek();
+        }
         let bytes = fs::read(self.path(name)).unwrap_or_default();
         let whole = memchr::memrchr(b'\n', &bytes).map_or(0, |last| last + 1);
         String::from_utf8_lossy(&bytes[..whole]).into_owned()
     }
 
+    /// Takes the new lines of a log that goes to [`Logs::Memory`].
+    pub fn take_lines(&self, name: &str) -> Lines {
+        self.backlogs.get(name).map(Backlog::take).unwrap_or_default()
+    }
+
+    /// Once this has a value, the logs have Envoy's last words.
     pub fn exit_status(&self) -> Option<ExitStatus> {
-        self.envoy.lock().unwrap_or_else(PoisonError::into_inner).try_wait().ok().flatten()
+        let status =
+            self.envoy.lock().unwrap_or_else(PoisonError::into_inner).try_wait().ok()??;
+        // A child of a script that wraps Envoy could keep the pipes open for ever.
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while !self.backlogs.values().all(Backlog::has_ended) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Some(status)
     }
 }
 

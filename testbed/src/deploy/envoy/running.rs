@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::process::{ADMIN_ADDRESS, BOOTSTRAP, Process, STDERR, STDOUT};
+use super::backlog::Lines;
+use super::process::{ADMIN_ADDRESS, BOOTSTRAP, Logs, Process, STDERR, STDOUT};
 use super::{bootstrap, document, files, module};
 
 /// Compiling the module takes a second or so, and many times that on a busy machine.
@@ -35,13 +36,14 @@ impl RunningEnvoy {
     /// `bootstrap` is given the path at which Envoy will find `filter_file`.
     pub async fn start(
         command: Command,
+        logs: Logs,
         filter_file: &Value,
         bootstrap: impl FnOnce(&Path) -> Result<Value>,
     ) -> Result<Self> {
         let folder = new_folder()?;
         let filter_path = folder.path().join(FILTER_FILE);
         write_json(&filter_path, filter_file)?;
-        let envoy = Self::boot(command, folder, &bootstrap(&filter_path)?).await?;
+        let envoy = Self::boot(command, logs, folder, &bootstrap(&filter_path)?).await?;
         let (accepted, _) = envoy.filter_updates().await?;
         ensure!(accepted > 0, "Envoy did not load the filter:\n{}", complaints(&envoy.log()));
         Ok(envoy)
@@ -49,13 +51,18 @@ impl RunningEnvoy {
 
     /// Starts a bootstrap that watches no filter file, and waits until it serves.
     pub async fn start_static(command: Command, bootstrap: &Value) -> Result<Self> {
-        Self::boot(command, new_folder()?, bootstrap).await
+        Self::boot(command, Logs::Files, new_folder()?, bootstrap).await
     }
 
-    async fn boot(command: Command, folder: TempDir, bootstrap: &Value) -> Result<Self> {
+    async fn boot(
+        command: Command,
+        logs: Logs,
+        folder: TempDir,
+        bootstrap: &Value,
+    ) -> Result<Self> {
         write_json(&folder.path().join(BOOTSTRAP), bootstrap)?;
         let mut envoy = Self {
-            process: Process::spawn(command, folder)?,
+            process: Process::spawn(command, folder, logs)?,
             client: crate::http::loopback_builder().timeout(PATIENCE).build()?,
             admin_url: String::new(),
             listeners: Vec::new(),
@@ -121,10 +128,22 @@ impl RunningEnvoy {
         self.process.path(STDOUT)
     }
 
+    /// With [`Logs::Memory`], the lines of Envoy's own log since the last call.
+    pub fn take_log(&self) -> Lines {
+        self.process.take_lines(STDERR)
+    }
+
+    /// The same for the access log.
+    pub fn take_access_log(&self) -> Lines {
+        self.process.take_lines(STDOUT)
+    }
+
     /// The answer to a GET on the admin port, such as `/stats/prometheus` or `/config_dump`.
     pub async fn admin(&self, path: &str) -> Result<String> {
         let response = self.client.get(format!("{}{path}", self.admin_url)).send().await?;
-        Ok(response.error_for_status()?.text().await?)
+        let body =
+            crate::http::body(response.error_for_status()?, &crate::limits::ADMIN_REPLY).await?;
+        Ok(String::from_utf8_lossy(&body).into_owned())
     }
 
     /// The counters and gauges whose name in Envoy matches `regex`.

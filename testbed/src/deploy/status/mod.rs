@@ -11,6 +11,9 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use tokenclock_core::status::Status;
 use url::{Host, Url};
 
+use crate::document::json;
+use crate::limits;
+
 /// The `status_path` of the shipped configurations.
 const USUAL_PATH: &str = "/tokenclock/status";
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -89,10 +92,12 @@ async fn fetch(client: &reqwest::Client, url: &Url) -> anyhow::Result<Status> {
     };
     let response = client.get(url.clone()).send().await.map_err(unreachable)?;
     let code = response.status();
-    let body = response.bytes().await.map_err(unreachable)?;
     if matches!(code.as_u16(), 401 | 403) {
         bail!("{url} answered {code}. Pass what the proxy asks for with --header");
     }
+    let body = crate::http::body(response, &limits::STATUS).await;
+    let body = body.and_then(|body| json::check_size(&body, &limits::STATUS).map(|()| body));
+    let body = body.with_context(|| format!("cannot read the answer of {url}"))?;
     match serde_json::from_slice::<Status>(&body) {
         Ok(status) if code.is_success() && is_from_filter(&body) => Ok(status),
         _ => bail!(

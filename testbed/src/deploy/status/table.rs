@@ -3,12 +3,16 @@
 use comfy_table::{Table, presets};
 use tokenclock_core::status::{BackendStatus, HealthStatus, Status};
 
+use crate::diagnose::report::format::printable;
+
 const COLUMNS: [&str; 8] =
     ["BACKEND", "SLOTS", "RULE", "STATE", "SHARE", "CV", "GAP", "FIRST TOKEN"];
 const UNMEASURED: &str = "-";
+/// As long as the longest name of a backend or a rule.
+const WIDEST_CELL: usize = 128;
 
 pub fn render(status: &Status) -> String {
-    let heading = format!("tokenclock {}, {} queued", status.version, status.queued);
+    let heading = format!("tokenclock {}, {} queued", shown(status.version.clone()), status.queued);
     if status.backends.is_empty() {
         return format!("{heading}\nNo backend is configured or has been used yet.\n");
     }
@@ -18,14 +22,20 @@ pub fn render(status: &Status) -> String {
         // Slots belong to the backend, so they stand in its first row only.
         let mut lead = [backend.name.clone(), slots(backend)];
         if backend.health.is_empty() {
-            table.add_row(std::mem::take(&mut lead));
+            table.add_row(std::mem::take(&mut lead).map(shown));
         }
         for health in &backend.health {
-            table.add_row(std::mem::take(&mut lead).into_iter().chain(cells(health)));
+            table.add_row(std::mem::take(&mut lead).into_iter().chain(cells(health)).map(shown));
         }
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     format!("{heading}\n{}\n", table.trim_fmt())
+}
+
+/// Every row is padded to the widest cell, and the text is whatever the URL answered.
+fn shown(mut text: String) -> String {
+    text.truncate(text.floor_char_boundary(WIDEST_CELL));
+    printable(&text)
 }
 
 fn slots(backend: &BackendStatus) -> String {

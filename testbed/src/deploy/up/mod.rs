@@ -4,7 +4,7 @@ mod lines;
 mod options;
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::process::ExitCode;
@@ -32,13 +32,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 
     let command = process::command(args.workers.get(), POLL).await?;
     let bootstrap = |filter_path: &Path| bootstrap::reloadable(&proxy, filter_path);
-    let envoy = RunningEnvoy::start(command, &bootstrap::filter_file(&proxy), bootstrap).await?;
-    let mut printer = Printer {
-        access_log: Follower::open(&envoy.access_log_path())?,
-        envoy_log: Follower::open(&envoy.log_path())?,
-        log,
-        json: args.json,
-    };
+    let filter_file = bootstrap::filter_file(&proxy);
+    let envoy =
+        RunningEnvoy::start(command, process::Logs::Memory, &filter_file, bootstrap).await?;
+    let mut printer = Printer { log, json: args.json };
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     eprint!("{}", lines::greeting(&proxy, &envoy));
@@ -55,7 +52,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             tokio::time::sleep(2 * POLL).await;
         }
         let ended = envoy.exit_status();
-        stopping |= !printer.print_news()?;
+        stopping |= !printer.print_news(&envoy)?;
         if let Some(status) = ended {
             bail!("Envoy stopped ({status})");
         }
@@ -100,20 +97,28 @@ fn check_port(address: SocketAddr, option: &str) -> Result<()> {
 }
 
 struct Printer {
-    access_log: Follower,
-    envoy_log: Follower,
     log: Option<File>,
     json: bool,
 }
 
 impl Printer {
     /// Returns whether anyone still reads standard output.
-    fn print_news(&mut self) -> Result<bool> {
-        for notice in self.envoy_log.new_lines()?.lines().filter_map(lines::notice) {
+    fn print_news(&mut self, envoy: &RunningEnvoy) -> Result<bool> {
+        let (envoy_log, access_log) = (envoy.take_log(), envoy.take_access_log());
+        for (dropped, log) in
+            [(envoy_log.dropped, "Envoy's log"), (access_log.dropped, "the access log")]
+        {
+            if dropped > 0 {
+                eprintln!(
+                    "warning: {dropped} lines of {log} are lost, since nothing read this output for so long"
+                );
+            }
+        }
+        for notice in envoy_log.text.lines().filter_map(lines::notice) {
             eprintln!("{notice}");
         }
         let mut text = String::new();
-        for line in self.access_log.new_lines()?.lines() {
+        for line in access_log.text.lines() {
             let Ok(timeline) = serde_json::from_str(line) else { continue };
             if let Some(log) = &mut self.log {
                 log.write_all(format!("{line}\n").as_bytes()).context("cannot write to --log")?;
@@ -125,23 +130,5 @@ impl Printer {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
             written => Ok(written.map(|()| true)?),
         }
-    }
-}
-
-/// Reads a file as it grows.
-struct Follower {
-    file: File,
-    unfinished: Vec<u8>,
-}
-
-impl Follower {
-    fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: File::open(path)?, unfinished: Vec::new() })
-    }
-
-    fn new_lines(&mut self) -> io::Result<String> {
-        self.file.read_to_end(&mut self.unfinished)?;
-        let whole = memchr::memrchr(b'\n', &self.unfinished).map_or(0, |last| last + 1);
-        Ok(String::from_utf8_lossy(self.unfinished.drain(..whole).as_slice()).into_owned())
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::deploy::deployment::Deployment;
+use crate::deploy::deployment::{self, Deployment};
 use crate::deploy::envoy::{ProxySettings, Setup};
 
 const STATUS_PATH: &str = "/tokenclock/status";
@@ -66,7 +66,7 @@ pub struct Args {
 impl Args {
     pub(super) fn settings(&self) -> Result<ProxySettings> {
         let file =
-            self.config.as_deref().map(crate::document::read).transpose()?.unwrap_or_default();
+            self.config.as_deref().map(deployment::read_file).transpose()?.unwrap_or_default();
         let sets_admin = !file["proxy"]["admin"].is_null();
         let deployment = self.merged_into(file).and_then(Deployment::from_value);
         let deployment = match &self.config {

@@ -41,6 +41,7 @@ pub fn is_stream(reply: &Reply) -> bool {
 pub fn is_hopeless(reply: &Reply) -> bool {
     match reply.ending {
         Ending::NoResponse(_) => true,
+        Ending::Reset(_) if reply.is_too_large() => true,
         Ending::HttpError(_) => {
             reply.status < Some(400)
                 || matches!(error_kind(reply), Some(ErrorKind::Rejected | ErrorKind::Loading))
@@ -97,6 +98,7 @@ pub fn failure(reply: &Reply, target: &Target) -> String {
     let text = match (&reply.ending, status) {
         (Ending::NoResponse(why), _) => return no_response(reply, why, target),
         (Ending::Left, _) => return format!("{name} did not finish its answer within --timeout."),
+        (Ending::Reset(why), _) if reply.is_too_large() => return format!("{name} sent {why}."),
         (Ending::Reset(why), _) => return format!("{name} broke off its answer: {why}."),
         (Ending::HttpError(Some(reason)) | Ending::ErrorEvent(Some(reason)), _) => {
             return format!("the tokenclock filter at {name} ended the call: {reason}.");
@@ -173,7 +175,7 @@ fn no_response(reply: &Reply, why: &str, target: &Target) -> String {
 /// Like [`failure`], but first asks whether the server has the model at all.
 pub async fn hopeless(reply: &Reply, target: &Target) -> String {
     if let (Some(model), Some(400 | 404 | 422)) = (&reply.model, reply.status) {
-        let (models, said) = (target.models().await, quote(reply, target));
+        let (models, said) = (target.models().await.unwrap_or_default(), quote(reply, target));
         let blames_model =
             reply.status == Some(404) && said.contains(model.as_str()) && said.contains("model");
         if blames_model || !(models.is_empty() || models.contains(model)) {

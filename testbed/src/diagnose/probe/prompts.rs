@@ -1,13 +1,15 @@
 //! What the probe asks.
 
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Deserializer, Value, json};
 
-use crate::diagnose::report::read::open;
+use crate::diagnose::report::format;
+use crate::{document, limits, text};
 
+/// Each takes most of a kilobyte, however short it is.
+const MOST_PROMPTS: usize = 250_000;
 /// It asks for more than the probe will read, so that every answer is as long as allowed.
 pub const USUAL: &str =
     "Write a long story about a lighthouse keeper, with at least ten paragraphs.";
@@ -36,18 +38,8 @@ impl Prompts {
         let extension = extension.as_deref().unwrap_or_default();
         let table = matches!(extension, "csv" | "tsv" | "xlsx" | "parquet");
         ensure!(!table, "it is a table; save its prompts one to a line, or as JSON Lines");
-        let mut bytes = Vec::new();
-        open(path)?.read_to_end(&mut bytes)?;
-        let text = String::from_utf8(bytes).map_err(|error| {
-            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
-                .split(|byte| *byte == b'\n')
-                .count();
-            anyhow!("line {line} is not UTF-8; save the file in that encoding")
-        })?;
-        ensure!(!text.contains('\0'), "it is not UTF-8 text; save the file in that encoding");
-        // DOS tools end a file with Ctrl-Z.
-        let prompts =
-            parse(text.trim_end_matches('\x1a'), matches!(extension, "json" | "jsonl" | "ndjson"))?;
+        let text = text::read_all(text::open(path)?, &limits::PROMPTS)?;
+        let prompts = parse(&text, matches!(extension, "json" | "jsonl" | "ndjson"))?;
         ensure!(!prompts.is_empty(), "it holds no prompt");
         Ok(Self::Listed(prompts))
     }
@@ -78,25 +70,35 @@ fn parse(text: &str, named_json: bool) -> Result<Vec<Value>> {
     let looks_like_json = start.starts_with(['{', '['])
         && start.trim_start_matches(['{', '[', ' ', '\t', '\r', '\n']).starts_with('"');
     if !named_json && !looks_like_json {
-        return Ok(text
-            .split(['\n', '\r'])
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .map(user)
-            .collect());
+        let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+        check_count(lines.clone().take(MOST_PROMPTS + 1).count())?;
+        return Ok(lines.map(user).collect());
     }
+    document::json::check_size(text.as_bytes(), &limits::PROMPTS)?;
     let mut prompts = Vec::new();
     for value in Deserializer::from_str(text).into_iter() {
-        let values = match value.context("it is not valid JSON")? {
-            Value::Array(items) if !is_conversation(&items) => items,
-            value => vec![value],
-        };
+        let values =
+            match value.map_err(|error| document::explain(text, true, &error, error.line()))? {
+                Value::Array(items) if !is_conversation(&items) => items,
+                value => vec![value],
+            };
+        check_count(prompts.len() + values.len())?;
         for value in values {
             prompts
                 .push(messages(&value).with_context(|| format!("prompt {}", prompts.len() + 1))?);
         }
     }
     Ok(prompts)
+}
+
+fn check_count(prompts: usize) -> Result<()> {
+    let most = MOST_PROMPTS as u64;
+    ensure!(
+        prompts <= MOST_PROMPTS,
+        "over {}, the limit for one file",
+        format::counted(most, "prompt")
+    );
+    Ok(())
 }
 
 fn is_conversation(items: &[Value]) -> bool {
@@ -148,5 +150,6 @@ mod tests {
             error("{\"prompt\": \"a\"}\n{\"question\": \"b\"}").starts_with("prompt 2: expected")
         );
         assert!(error("{\"prompt\": \"a\"}\n{\"prompt\": ").contains("line 2"));
+        assert!(error("{\"prompt\": \"a\"}\n```").contains("Markdown fence"));
     }
 }

@@ -56,7 +56,7 @@ impl Sender {
         let (messages, size) = self.prompts.get(index);
         let call = Call::new(Dialect::Chat, "", Value::Object(self.body.clone()))
             .set("messages", messages);
-        let call = call.leave_after(self.timeout).discard_body();
+        let call = call.leave_after(self.timeout).discard_body().limit_reply();
         // A filter on the way logs the same id, so the two sides of a call can be laid together.
         let id = format!("probe-{:08x}-{}", self.run, index * self.targets.len() + target);
         let request =

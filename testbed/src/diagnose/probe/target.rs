@@ -8,7 +8,8 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 use url::Url;
 
-use crate::http;
+use crate::document::json;
+use crate::{http, limits};
 
 const CHAT: &str = "/chat/completions";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -109,28 +110,21 @@ impl Target {
     }
 
     /// The models that the server lists. There are none if it cannot be asked.
-    pub async fn models(&self) -> Vec<String> {
-        let list = async {
-            self.client
-                .get(self.endpoint("/models"))
-                .timeout(CONNECT_TIMEOUT)
-                .send()
-                .await?
-                .json()
-                .await
-        };
-        let list: Value = list.await.unwrap_or_default();
-        list["data"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|model| Some(model["id"].as_str()?.to_owned()))
-            .collect()
+    pub async fn models(&self) -> Result<Vec<String>> {
+        let request = self.client.get(self.endpoint("/models")).timeout(CONNECT_TIMEOUT);
+        let Ok(response) = request.send().await else { return Ok(Vec::new()) };
+        let body = http::body(response, &limits::MODEL_LIST).await?;
+        json::check_size(&body, &limits::MODEL_LIST)?;
+        let list: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let models = list["data"].as_array().into_iter().flatten();
+        Ok(models.filter_map(|model| Some(model["id"].as_str()?.to_owned())).collect())
     }
 
     /// The model to use when none was named.
     pub async fn only_model(&self) -> Result<String> {
-        match &self.models().await[..] {
+        let unread =
+            || format!("name the model with --model: cannot read the models of {}", self.name);
+        match &self.models().await.with_context(unread)?[..] {
             [only] => Ok(only.clone()),
             [] => bail!(
                 "name the model with --model: {} could not be asked for its models",

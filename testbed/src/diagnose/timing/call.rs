@@ -16,6 +16,7 @@ pub struct Call {
     pub(super) patience: Option<Duration>,
     pub(super) tokens_wanted: Option<u64>,
     pub(super) keeps_body: bool,
+    pub(super) limits_reply: bool,
     json: Value,
     raw: Option<Bytes>,
 }
@@ -31,6 +32,7 @@ impl Call {
             patience: None,
             tokens_wanted: None,
             keeps_body: true,
+            limits_reply: false,
             json,
             raw: None,
         }
@@ -91,6 +93,11 @@ impl Call {
     /// Keeps only the last few KiB of the response, for runs of many calls.
     pub fn discard_body(self) -> Self {
         Self { keeps_body: false, ..self }
+    }
+
+    /// Hangs up on a reply that is over the probe's limit.
+    pub(crate) fn limit_reply(self) -> Self {
+        Self { limits_reply: true, ..self }
     }
 
     /// The request's body.

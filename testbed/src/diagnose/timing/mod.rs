@@ -12,6 +12,7 @@ use std::time::Duration;
 pub use self::call::Call;
 use self::recorder::Recorder;
 pub use self::reply::{Arrival, Ending, Reply};
+use crate::limits::PROBED_REPLY;
 
 /// Sends a request that the caller built, and reads the response as the answer to `call`.
 pub async fn time(request: reqwest::RequestBuilder, call: &Call) -> Reply {
@@ -32,11 +33,20 @@ async fn receive(
         Err(error) => return Some(Ending::NoResponse(describe(error))),
     };
     recorder.headers(response.status().as_u16(), response.headers());
+    let mut received = 0;
     loop {
         match response.chunk().await {
-            Ok(Some(chunk)) => recorder.chunk(&chunk),
+            Ok(Some(chunk)) => {
+                received += chunk.len();
+                recorder.chunk(&chunk);
+            }
             Ok(None) => return None,
             Err(error) => return Some(Ending::Reset(describe(error))),
+        }
+        if call.limits_reply
+            && let Err(refusal) = PROBED_REPLY.check_bytes(received)
+        {
+            return Some(Ending::Reset(refusal.to_string()));
         }
         if call.tokens_wanted.is_some_and(|wanted| recorder.tokens() >= wanted) {
             return Some(Ending::Left);

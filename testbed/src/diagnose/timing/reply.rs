@@ -82,6 +82,11 @@ impl Reply {
         self.ending == Ending::Complete
     }
 
+    /// Whether the client hung up because the reply was over the probe's limit.
+    pub(crate) fn is_too_large(&self) -> bool {
+        matches!(&self.ending, Ending::Reset(why) if why.ends_with(crate::limits::PROBED_REPLY.of))
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }

@@ -31,7 +31,13 @@ impl Envoy {
             return Ok(Self { running, spec: None });
         }
         let bootstrap = |filter_path: &Path| adjust::reloadable(&spec, filter_path);
-        let running = RunningEnvoy::start(command, &adjust::filter_file(&spec), bootstrap).await?;
+        let running = RunningEnvoy::start(
+            command,
+            process::Logs::Files,
+            &adjust::filter_file(&spec),
+            bootstrap,
+        )
+        .await?;
         Ok(Self { running, spec: Some(spec) })
     }
 

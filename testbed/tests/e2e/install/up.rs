@@ -99,6 +99,33 @@ async fn a_failover_is_printed_and_logged_and_ctrl_c_ends_everything() -> Result
 }
 
 #[tokio::test]
+async fn its_temporary_files_do_not_grow_and_no_timeline_is_lost() -> Result<()> {
+    const CALLS: usize = 200;
+    let _seat = seats::one().await;
+    let a = Backend::start("a", Script::healthy(1, ms(1))).await?;
+    let config = tempfile::NamedTempFile::new()?;
+    std::fs::write(&config, "log: { timelines: all }")?;
+    let config = config.path().to_string_lossy();
+    let mut up = Up::start(&["--prefer", &a.url(), "--json", "--config", &config]).await?;
+    let folder = up.temporary.path().read_dir()?.next().context("no folder")??.path();
+    let size = || folder.read_dir()?.map(|file| Ok(file?.metadata()?.len())).sum::<Result<u64>>();
+    let at_first = size()?;
+
+    // Nothing reads `up` meanwhile, and these timelines are more than a pipe holds.
+    let client = Client::loopback()?;
+    for _ in 0..CALLS {
+        assert!(client.send(&up.url, &Call::chat()).await.is_complete());
+    }
+
+    for _ in 0..CALLS {
+        line_with(&mut up.attempts, r#""outcome":"ok""#).await?;
+    }
+    assert_eq!(size()?, at_first);
+    assert!(up.stop(Signal::SIGTERM).await?);
+    Ok(())
+}
+
+#[tokio::test]
 async fn envoy_ends_even_when_its_owner_is_killed() -> Result<()> {
     let _seat = seats::one().await;
     let a = Backend::start("a", Script::silent()).await?;

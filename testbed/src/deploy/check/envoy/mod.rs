@@ -18,6 +18,7 @@ use self::node::Node;
 use self::proxies::Kind;
 pub use self::proxies::Proxies;
 pub use self::report::{Finding, Report, Severity};
+use crate::deploy::blanks;
 
 /// Checks each listener that has a wasm filter with `name` in its names or its module's.
 pub fn check(proxies: &Proxies, name: &str) -> Result<Report> {
@@ -54,6 +55,12 @@ fn our_plugin<'a>(filter: Node<'a>, name: &str) -> Option<Node<'a>> {
 /// A rejected configuration is reported, and Envoy's settings are then held against the defaults.
 fn configuration(filter: Node, hop: Hop, report: &mut Report) -> Config {
     let json = plugin_configuration(filter.0).unwrap_or_else(|| Ok(String::new()));
+    if let Some(blank) = json.as_ref().ok().and_then(|json| blanks::refuse_in_json(json).err()) {
+        report.at("configuration", hop.place()).error(
+            format!("In the filter's configuration, {blank}."),
+            "Correct it. The filter takes a key with no value for one that is left out.",
+        );
+    }
     json.and_then(|json| Ok(Config::parse(json.as_bytes())?)).unwrap_or_else(|error| {
         report.at("configuration", hop.place()).error(
             format!("The filter rejects its configuration: {error}"),

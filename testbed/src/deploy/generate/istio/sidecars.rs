@@ -8,6 +8,7 @@ use tokenclock_core::names::header;
 use super::PORT;
 use super::filter::ENVOY_FILTER;
 use super::traffic::{DESTINATION_RULE, VIRTUAL_SERVICE};
+use crate::deploy::deployment::whole_number;
 use crate::deploy::envoy::routes;
 use crate::deploy::generate::mesh::{Mesh, Service};
 
@@ -20,7 +21,7 @@ pub fn mark_status(mesh: &Mesh) -> &Value {
 
 /// Also gives the filter its `mark_status`, since a VirtualService cannot retry on a header.
 pub fn front_hop(mesh: &mut Mesh) -> Result<Vec<Value>> {
-    let mark = mark_status(mesh).as_f64().map_or(MARK_STATUS.as_u16(), |status| status as u16);
+    let mark = whole_number(mark_status(mesh)).map_or(MARK_STATUS.as_u16(), |status| status as u16);
     ensure!(
         StatusCode::from_u16(mark).is_ok_and(|status| status.canonical_reason().is_some()),
         "retry.mark_status: Istio retries only registered status codes, and {mark} is none; use {}",

@@ -4,8 +4,11 @@ use memchr::memmem::Finder;
 use serde_json::{Deserializer, Value};
 use tokenclock_core::timeline::Timeline;
 
-/// A timeline, or why it could not be read.
-pub type Found = Result<Timeline, String>;
+use crate::document::json;
+use crate::limits;
+
+/// A timeline, or why it could not be read. A line may hold a great many of the latter.
+pub type Found = Result<Box<Timeline>, String>;
 
 pub const CUT: &str = "the timeline is cut short";
 pub const KEY: &str = "tokenclock";
@@ -14,6 +17,14 @@ pub const KEY: &str = "tokenclock";
 const DEEPEST: u8 = 4;
 /// How many opening brackets of a line are tried as the start of its JSON.
 const MOST_STARTS: usize = 8;
+/// The filter writes one or two KiB.
+pub const LONGEST_TIMELINE: usize = 64 << 10;
+const TOO_LONG: &str = "the timeline is over 64 KiB, which is the limit";
+const MOST_IN_LINE: usize = 200_000;
+const TOO_MANY: &str = "the line has over 200,000 timelines, which is the limit";
+/// Broken JSON has no known end, so the search goes on inside it, and reads the same text again.
+/// After this many such timelines in a line, each is read only as far as the start of the next.
+const MOST_BROKEN: usize = 8;
 
 pub struct Extractor {
     key: Finder<'static>,
@@ -27,17 +38,29 @@ impl Default for Extractor {
 
 impl Extractor {
     pub fn extract(&self, line: &str, found: &mut Vec<Found>) {
-        self.search(line, 0, found);
+        if self.key.find(line.as_bytes()).is_some() {
+            Line { key: &self.key, timelines: 0, broken: 0 }.search(line, 0, found);
+        }
     }
+}
 
-    fn search(&self, text: &str, depth: u8, found: &mut Vec<Found>) {
+/// The search of one line.
+struct Line<'a> {
+    key: &'a Finder<'static>,
+    timelines: usize,
+    broken: usize,
+}
+
+impl Line<'_> {
+    fn search(&mut self, text: &str, depth: u8, found: &mut Vec<Found>) {
+        // Or a timeline that is cut inside a string would seem to have a line break in it.
+        let text = text.trim_end();
         let (mut from, mut reordered) = (0, false);
-        let before = found.len();
+        let (before, timelines_before) = (found.len(), self.timelines);
         while depth <= DEEPEST
-            && let Some(at) = self.key.find(&text.as_bytes()[from..]).map(|at| at + from)
+            && let Some((at, quote)) = self.next_version_key(text, from)
         {
             from = at + KEY.len();
-            let Some(quote) = quote_of_version_key(&text[from..]) else { continue };
             let opening = text[..at]
                 .strip_suffix(quote)
                 .map(str::trim_end)
@@ -48,7 +71,15 @@ impl Extractor {
             };
             let rest = &text[start..];
             let used = match quote {
-                "\"" => parse(rest, found),
+                "\"" => {
+                    let next =
+                        (self.broken >= MOST_BROKEN).then(|| self.next_version_key(text, from));
+                    let end = next.flatten().map_or(text.len(), |(next, _)| next);
+                    let (timeline, used) = parse(&text[start..end]);
+                    self.broken += usize::from(used == 0);
+                    self.keep(timeline, found);
+                    used
+                }
                 _ => {
                     let (inner, used) =
                         if quote == "\"\"" { unquote_cell(rest) } else { unquote_string(rest) };
@@ -61,19 +92,38 @@ impl Extractor {
         // What was found so far may be a look-alike, inside a string of a reordered timeline.
         let only_damage = found.len() > before && found[before..].iter().all(Result::is_err);
         if reordered || only_damage {
-            let whole = self.search_whole(text, depth);
-            if !whole.is_empty() {
-                found.splice(before.., whole);
-            } else if found.len() == before {
-                found.push(Err(CUT.into()));
+            let timelines = std::mem::replace(&mut self.timelines, timelines_before);
+            match self.search_whole(text, depth) {
+                Ok(whole) if !whole.is_empty() => _ = found.splice(before.., whole),
+                Ok(_) if found.len() == before => found.push(Err(CUT.into())),
+                Err(refusal) if reordered => {
+                    self.timelines = timelines;
+                    found.push(Err(refusal.to_string()));
+                }
+                _ => self.timelines = timelines,
             }
         }
     }
 
+    /// Where the next key with a version is, and how its quotes are spelled.
+    fn next_version_key<'t>(&self, text: &'t str, from: usize) -> Option<(usize, &'t str)> {
+        let mut places = self.key.find_iter(&text.as_bytes()[from..]).map(|at| at + from);
+        places.find_map(|at| Some((at, quote_of_version_key(&text[at + KEY.len()..])?)))
+    }
+
+    fn keep(&mut self, timeline: Found, found: &mut Vec<Found>) {
+        self.timelines += usize::from(timeline.is_ok());
+        found.push(if self.timelines > MOST_IN_LINE { Err(TOO_MANY.into()) } else { timeline });
+    }
+
     /// The slow way, for pipelines that sort keys or add their own in front.
-    fn search_whole(&self, text: &str, depth: u8) -> Vec<Found> {
+    fn search_whole(&mut self, text: &str, depth: u8) -> anyhow::Result<Vec<Found>> {
         let mut found = Vec::new();
         for (start, _) in text.match_indices(['{', '[']).take(MOST_STARTS) {
+            // Every item takes a byte at least.
+            if text.len() > limits::LOG_LINE.items {
+                json::check_size(&text.as_bytes()[start..], &limits::LOG_LINE)?;
+            }
             for value in Deserializer::from_str(&text[start..]).into_iter().map_while(Result::ok) {
                 self.walk(value, depth, &mut found);
             }
@@ -81,12 +131,15 @@ impl Extractor {
                 break;
             }
         }
-        found
+        Ok(found)
     }
 
-    fn walk(&self, value: Value, depth: u8, found: &mut Vec<Found>) {
+    fn walk(&mut self, value: Value, depth: u8, found: &mut Vec<Found>) {
         match value {
-            Value::Object(_) if as_number(&value[KEY]).is_some() => found.push(convert(value)),
+            Value::Object(_) if as_number(&value[KEY]).is_some() => {
+                let fits = least_length(&value) <= LONGEST_TIMELINE;
+                self.keep(if fits { convert(value) } else { Err(TOO_LONG.into()) }, found);
+            }
             Value::Object(members) => {
                 members.into_iter().for_each(|(_, member)| self.walk(member, depth, found))
             }
@@ -97,6 +150,18 @@ impl Extractor {
     }
 }
 
+/// A length that the value's JSON has at least.
+fn least_length(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(|item| 1 + least_length(item)).sum(),
+        Value::Object(members) => {
+            members.iter().map(|(key, it)| key.len() + 3 + least_length(it)).sum()
+        }
+        _ => 0,
+    }
+}
+
 /// How the key's quotes are spelled, if what follows it is a quote, a colon and a number.
 pub fn quote_of_version_key(after: &str) -> Option<&str> {
     let escapes = after.len() - after.trim_start_matches('\\').len();
@@ -104,30 +169,34 @@ pub fn quote_of_version_key(after: &str) -> Option<&str> {
         ["\"\"", "\"", "u0022"].into_iter().find(|mark| after[escapes..].starts_with(mark))?;
     let (quote, rest) = after.split_at(escapes + mark.len());
     let value = rest.trim_start().strip_prefix(':')?.trim_start();
-    let quoted = value.strip_prefix(quote).and_then(|digits| digits.split_once(quote));
-    let is_number = match quoted {
-        Some((digits, _)) => digits.parse::<u32>().is_ok(),
+    let is_number = match value.strip_prefix(quote) {
+        Some(quoted) => {
+            let after_digits = quoted.trim_start_matches(|c: char| c.is_ascii_digit());
+            after_digits.len() < quoted.len() && after_digits.starts_with(quote)
+        }
         None => value.starts_with(|c: char| c.is_ascii_digit()),
     };
     is_number.then_some(quote)
 }
 
-/// Parses the timeline at the start of `text`, and says how many bytes it took.
-fn parse(text: &str, found: &mut Vec<Found>) -> usize {
-    let mut timelines = Deserializer::from_str(text).into_iter::<Timeline>();
+/// Parses the timeline at the start of `text`, and says how many bytes it took: none if its JSON
+/// is broken.
+fn parse(text: &str) -> (Found, usize) {
+    let window = &text[..text.floor_char_boundary(LONGEST_TIMELINE)];
+    let mut timelines = Deserializer::from_str(window).into_iter::<Timeline>();
     if let Some(Ok(timeline)) = timelines.next() {
-        found.push(checked(timeline));
-        return timelines.byte_offset();
+        return (checked(timeline), timelines.byte_offset());
     }
-    let mut values = Deserializer::from_str(text.trim_end()).into_iter();
-    found.push(match values.next() {
-        Some(Ok(value)) => convert(value),
+    let mut values = Deserializer::from_str(window).into_iter();
+    let why = match values.next() {
+        Some(Ok(value)) => return (convert(value), values.byte_offset()),
         Some(Err(error)) if !error.is_eof() => {
-            Err(format!("the timeline is not valid JSON, at its character {}", error.column()))
+            format!("the timeline is not valid JSON, at its character {}", error.column())
         }
-        _ => Err(CUT.into()),
-    });
-    values.byte_offset()
+        _ if window.len() < text.len() => TOO_LONG.into(),
+        _ => CUT.into(),
+    };
+    (Err(why), 0)
 }
 
 fn as_number(value: &Value) -> Option<f64> {
@@ -193,7 +262,7 @@ fn checked(t: Timeline) -> Found {
             Err("start_unix_ms is out of range".into())
         }
         t if t.outcome.is_empty() => Err("the timeline has no outcome".into()),
-        _ => Ok(t),
+        _ => Ok(Box::new(t)),
     }
 }
 

@@ -4,34 +4,31 @@ mod extract;
 mod pretty;
 
 use std::collections::HashSet;
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tokenclock_core::timeline::Timeline;
 
 use self::extract::{Extractor, Found};
 use self::pretty::Indented;
+use super::format;
+use crate::limits::{self, MIB};
+pub use crate::text::open;
 
 /// A longer line is read in pieces, which costs the timeline that lies across a cut.
-const LONGEST_LINE: u64 = 32 << 20;
+const LONGEST_PIECE: u64 = limits::LOG_LINE.bytes as u64;
+const LONGEST_LINE: usize = 256 * MIB;
+/// A log may be of any length, since little of it is kept. But input that goes on for this many
+/// bytes or lines without a timeline is something else, and may never end.
+const MOST_BYTES_BETWEEN: usize = 1024 * MIB;
+const MOST_LINES_BETWEEN: u64 = 10_000_000;
 /// A timeline that is logged twice, to the access log and to Envoy's own, is at most this far
 /// apart.
 const REPEAT_WINDOW: usize = 100_000;
 const MOST_PROBLEMS: usize = 5;
-const GZIP: &[u8] = b"\x1f\x8b";
-/// The first bytes of other compressed formats, and the command that unpacks each.
-const PACKED: [(&[u8], &str); 4] = [
-    (b"\x28\xb5\x2f\xfd", "zstdcat"),
-    (b"\xfd7zXZ", "xzcat"),
-    (b"BZh", "bzcat"),
-    (b"PK\x03\x04", "unzip -p"),
-];
 
 /// What the files held.
 #[derive(Debug, Default, Serialize)]
@@ -58,13 +55,19 @@ pub struct Reader {
 impl Reader {
     /// Passes each timeline in the file to `sink`. The path `-` is standard input.
     pub fn read(&mut self, path: &Path, mut sink: impl FnMut(Timeline)) -> Result<()> {
-        let name = path.display();
+        let name = crate::document::name(path);
         let mut input = open(path).with_context(|| format!("cannot read {name}"))?;
         let (mut line, mut found, mut indented) = (Vec::new(), Vec::new(), Indented::default());
-        let mut number = 1u64;
+        let (mut number, mut stretch) = (1u64, Stretch::default());
         loop {
             line.clear();
-            let result = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+            let result = input.by_ref().take(LONGEST_PIECE).read_until(b'\n', &mut line);
+            stretch.add(&line).with_context(|| format!("{name}, line {number}"))?;
+            // The access log has one of these for each request that is no LLM call.
+            if let [b'\n'] = line[..] {
+                number += 1;
+                continue;
+            }
             let text = String::from_utf8_lossy(&line);
             match indented.push(&text) {
                 Some((object, lines)) => {
@@ -75,6 +78,9 @@ impl Reader {
                 None => self.extractor.extract(&text, &mut found),
             }
             self.tally.other_lines += u64::from(found.is_empty() && !text.trim().is_empty());
+            if found.iter().any(Result::is_ok) {
+                stretch.met_timeline();
+            }
             for item in found.drain(..) {
                 self.take(item, || format!("{name}, line {number}"), &mut sink);
             }
@@ -102,7 +108,7 @@ impl Reader {
             Ok(timeline) if self.is_repeat(&timeline) => self.tally.repeats += 1,
             Ok(timeline) => {
                 self.tally.timelines += 1;
-                sink(timeline);
+                sink(*timeline);
             }
             Err(why) => {
                 self.tally.damaged += 1;
@@ -129,22 +135,52 @@ impl Reader {
     }
 }
 
-/// Opens a text file, gzipped or not, in UTF-8 or (as PowerShell writes it) UTF-16.
-pub fn open(path: &Path) -> Result<impl BufRead + use<>> {
-    if path.is_dir() {
-        bail!("it is a folder; name the files in it");
+/// What has been read since the last line break, and since the last timeline.
+#[derive(Default)]
+struct Stretch {
+    line_bytes: usize,
+    bytes: usize,
+    lines: u64,
+}
+
+impl Stretch {
+    fn add(&mut self, piece: &[u8]) -> Result<()> {
+        self.bytes += piece.len();
+        self.line_bytes += piece.len();
+        ensure!(
+            self.line_bytes <= LONGEST_LINE,
+            "over {} MiB, the limit for one line of a log",
+            LONGEST_LINE / MIB
+        );
+        if let [.., b'\n'] = piece {
+            (self.line_bytes, self.lines) = (0, self.lines + 1);
+        }
+        ensure!(
+            self.bytes <= MOST_BYTES_BETWEEN && self.lines <= MOST_LINES_BETWEEN,
+            "over {} MiB or {} with no timeline, which is the limit. If this is the right log, \
+             pipe it through `grep -a tokenclock` and name the file `-`",
+            MOST_BYTES_BETWEEN / MIB,
+            format::counted(MOST_LINES_BETWEEN, "line")
+        );
+        Ok(())
     }
-    let mut file: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-    let mut head = Vec::new();
-    file.by_ref().take(8).read_to_end(&mut head)?;
-    if let Some((_, unpack)) = PACKED.iter().find(|(magic, _)| head.starts_with(magic)) {
-        bail!("only gzip is unpacked here; pipe it through `{unpack}` and name the file `-`");
+
+    fn met_timeline(&mut self) {
+        (self.bytes, self.lines) = (0, 0);
     }
-    let gzipped = head.starts_with(GZIP);
-    let whole = Cursor::new(head).chain(file);
-    let plain: Box<dyn Read> =
-        if gzipped { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-    Ok(BufReader::with_capacity(1 << 16, text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_timeline_starts_the_count_again() {
+        let (mut stretch, line) = (Stretch::default(), vec![b'\n'; MIB]);
+        for _ in 0..3 {
+            (0..1024).for_each(|_| stretch.add(&line).unwrap());
+            assert!(stretch.add(&line).is_err());
+            stretch.met_timeline();
+        }
+    }
 }

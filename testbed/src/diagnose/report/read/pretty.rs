@@ -5,10 +5,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 use tokenclock_core::timeline::Timeline;
 
-use super::extract::{KEY, quote_of_version_key};
-
-/// No timeline is this long, so an object that is holds something else.
-const LONGEST: usize = 1 << 16;
+use super::extract::{KEY, LONGEST_TIMELINE, quote_of_version_key};
 
 #[derive(Default)]
 pub struct Indented {
@@ -26,9 +23,11 @@ impl Indented {
     pub fn push(&mut self, line: &str) -> Option<(String, u64)> {
         let line = line.trim();
         let opens = line.ends_with('{');
-        if self.open.is_empty() || self.text.len() + line.len() > LONGEST {
+        if self.text.len() + line.len() > 2 * LONGEST_TIMELINE {
+            self.forget_before(self.text.len() + line.len() - LONGEST_TIMELINE);
+        }
+        if self.open.is_empty() {
             self.text.clear();
-            self.open.clear();
         }
         if line.is_empty() || (self.open.is_empty() && !opens) {
             return None;
@@ -41,8 +40,25 @@ impl Indented {
         } else if let Some(object) = self.open.last_mut() {
             object.is_timeline |= is_version_line(line);
         }
-        let object = &self.text[closed.filter(|object| object.is_timeline)?.start..];
-        Some((object.to_owned(), object.lines().count() as u64))
+        // The timeline leaves the text, or each object around it would be searched for it again.
+        let object = self.text.split_off(closed.filter(|object| object.is_timeline)?.start);
+        self.text.push_str(if line.ends_with(',') { "{},\n" } else { "{}\n" });
+        if opens {
+            self.open.pop();
+            self.open.push(Object { start: self.text.len(), is_timeline: false });
+            self.text.push_str("{\n");
+        }
+        let lines = object.lines().count() as u64;
+        Some((object, lines))
+    }
+
+    /// Drops the objects that began before `place`. They are too long to be timelines, but may be
+    /// around one that is still open.
+    fn forget_before(&mut self, place: usize) {
+        self.open.retain(|object| object.start >= place);
+        let cut = self.open.first().map_or(self.text.len(), |object| object.start);
+        self.text.drain(..cut);
+        self.open.iter_mut().for_each(|object| object.start -= cut);
     }
 
     /// Whether the line is one field of a timeline, and so must not be searched on its own.

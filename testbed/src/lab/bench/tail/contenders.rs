@@ -48,8 +48,9 @@ enum Settings {
 
 pub fn load(file: Option<&Path>) -> Result<Vec<Contender>> {
     let Some(file) = file else { return Ok(serde_norway::from_str(TUNED)?) };
-    let read = || anyhow::Ok(serde_norway::from_slice(&std::fs::read(file)?)?);
-    read().with_context(|| format!("cannot read the contenders in {}", file.display()))
+    let contenders = crate::document::read_within(file, &crate::limits::CONFIGURATION)?;
+    serde_path_to_error::deserialize(contenders)
+        .with_context(|| format!("cannot read the contenders in {}", file.display()))
 }
 
 impl Contender {
