@@ -35,3 +35,7 @@ lint-fuzz:
 	cargo fmt --manifest-path filter/core/fuzz/Cargo.toml --check
 	CUSTOM_LIBFUZZER_PATH=none/libnone.a cargo clippy --locked --manifest-path filter/core/fuzz/Cargo.toml \
 		--target-dir $(TARGET_DIR) --all-targets -- -D warnings
+
+.PHONY: record
+record: ## After a deliberate change of policy, record again what the core decides
+	RECORD=$(CURDIR)/filter/core/tests/policy/decisions.txt cargo test --locked -p tokenclock-core --test policy decisions

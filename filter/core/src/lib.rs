@@ -17,6 +17,8 @@ mod request;
 mod retry;
 mod routing;
 pub mod shared;
+#[cfg(feature = "sim")]
+pub mod sim;
 pub mod status;
 pub mod time;
 pub mod timeline;

@@ -2,9 +2,6 @@
 
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../tests/policy/memory.rs"]
-mod memory;
 
 use std::rc::Rc;
 use std::sync::LazyLock;
@@ -13,6 +10,7 @@ use tokenclock_core::attempt::{Attempt, Ending, Hold, Origin};
 use tokenclock_core::config::Config;
 use tokenclock_core::guard::Guard;
 use tokenclock_core::headers::Headers;
+use tokenclock_core::sim::{Memory, Metrics};
 use tokenclock_core::time::Instant;
 use tokenclock_core::timeline::Timeline;
 
@@ -33,8 +31,8 @@ fn header(line: &[u8]) -> Option<(&str, &[u8])> {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut headers = Headers(input.split(|byte| *byte == b'\n').filter_map(header).collect());
     headers.0.extend([(":method", &b"POST"[..]), (":path", b"/v1/chat/completions")]);
-    let store = Rc::new(memory::Memory::default());
-    let metrics = Box::new(memory::Metrics(store.clone()));
+    let store = Rc::new(Memory::default());
+    let metrics = Box::new(Metrics(store.clone()));
     let guard = &mut Guard::new(PARSED.clone(), "fuzz", store, metrics, 1);
 
     // The second attempt meets whatever the first has left in the shared state.

@@ -3,7 +3,6 @@
 use serde_json::Value;
 
 use crate::prelude::*;
-use crate::script::Step;
 
 fn capture(name: String) -> Script {
     let path = format!("{}/../../testdata/captures/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));

@@ -1,7 +1,6 @@
 use tokenclock_core::attempt::Change;
 
 use crate::prelude::{test, *};
-use crate::script::Step;
 
 fn alone(deadlines: serde_json::Value) -> Sim {
     Sim::new(json!({ "routing": { "fallback": [] }, "deadlines": deadlines }))

@@ -7,22 +7,19 @@ mod admission;
 #[cfg(not(target_arch = "wasm32"))]
 mod captures;
 mod deadlines;
-mod memory;
+mod decisions;
 mod overdue;
 mod properties;
 mod retries;
 mod routing;
-mod script;
-mod sim;
+mod worlds;
 
 mod prelude {
     #[cfg(not(target_arch = "wasm32"))]
     pub use core::prelude::v1::test;
 
     pub use serde_json::json;
+    pub use tokenclock_core::sim::{Ask, Script, Setup, Sim, Step, Story, sent_to};
     #[cfg(target_arch = "wasm32")]
     pub use wasm_bindgen_test::wasm_bindgen_test as test;
-
-    pub use crate::script::{Ask, Script};
-    pub use crate::sim::Sim;
 }

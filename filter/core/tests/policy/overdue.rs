@@ -5,7 +5,6 @@ use serde_json::Value;
 
 use crate::prelude::{test, *};
 use crate::routing::warm;
-use crate::sim::sent_to;
 
 fn patient(retry: Value) -> Sim {
     warm(json!({ "deadlines": { "first_token": "20s", "total": "1m" }, "retry": retry }))

@@ -1,11 +1,9 @@
 //! What must hold for any traffic, faults and configuration. Each seed is one such world.
 
 use fastrand::Rng;
-use tokenclock_core::names::Cause;
 
 use crate::prelude::{test, *};
-use crate::script::Step;
-use crate::sim::Call;
+use crate::worlds::any_script;
 
 const SEEDS: u64 = 150;
 const BACKENDS: [&str; 3] = ["a", "b", "c"];
@@ -19,34 +17,11 @@ struct World {
     total_ms: f64,
 }
 
-fn any_script(random: &mut Rng) -> Script {
-    let begun = Script::opens()
-        .wait(random.u64(..1200))
-        .token()
-        .gaps(random.usize(..6), &[random.u64(..600)]);
-    match random.u8(..14) {
-        0 => Script::silent(),
-        1 => Script::opens(),
-        2 => Script::fails(),
-        3 => Script::loading(),
-        4 => Script::error(429, &[("retry-after", &random.u8(..4).to_string())], ""),
-        5 => Script::error(400, &[], "maximum context length is 1"),
-        6 => Script::silent().wait(random.u64(..50)).then(Step::Reset(Cause::Refused)),
-        7 => Script::opens().wait(random.u64(..50)).then(Step::Reset(Cause::Connection)),
-        8 => Script::silent().status(503, &[]),
-        9 => begun,
-        10 => begun.then(Step::End),
-        11 => begun.then(Step::Reset(Cause::Connection)),
-        _ => begun.finish(),
-    }
-}
-
 fn any_ask(random: &mut Rng) -> Ask {
     let ask = Ask::chat().with("stream", json!(random.u8(..8) > 0));
     let ask = ask.header("x-tenant", &random.u8(..3).to_string());
     let ask = ask.header("x-tokenclock-class", if random.bool() { "batch" } else { "interactive" });
-    let leaves_after_ms = (random.u8(..5) == 0).then(|| random.u64(1..3000));
-    Ask { leaves_after_ms, ..ask }
+    if random.u8(..5) == 0 { ask.leaving_after(random.u64(1..3000)) } else { ask }
 }
 
 fn world(seed: u64) -> World {
@@ -86,7 +61,7 @@ fn peak<'a>(visits: impl Iterator<Item = &'a (String, f64, f64)> + Clone) -> usi
     visits.clone().map(|visit| running_at(visit.1)).max().unwrap_or(0)
 }
 
-fn check_call(world: &World, call: &Call) {
+fn check_call(world: &World, call: &Story) {
     let context = format_args!("seed {}: {call:?}", world.seed);
     assert!(peak(call.visits.iter()) <= 1, "two attempts at once, {context}");
     let committed = call.committed.as_ref().map_or(f64::INFINITY, |(at, _)| *at);

@@ -1,14 +1,13 @@
 use tokenclock_core::names::Cause;
 
 use crate::prelude::{test, *};
-use crate::script::Step;
 
 fn alone() -> Sim {
     Sim::new(json!({ "routing": { "fallback": [] } }))
 }
 
 /// The time between a call's first two requests to a backend.
-fn pause(call: &crate::sim::Call) -> f64 {
+fn pause(call: &Story) -> f64 {
     call.visits[1].1 - call.visits[0].2
 }
 

@@ -1,7 +1,6 @@
 use serde_json::Value;
 
 use crate::prelude::{test, *};
-use crate::sim::sent_to;
 
 /// A proxy that has learned the baselines of `a`.
 pub fn warm(config: Value) -> Sim {

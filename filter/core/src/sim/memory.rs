@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use tokenclock_core::metrics::{Kind, Sink};
-use tokenclock_core::shared::Store;
+use crate::metrics::{Kind, Sink};
+use crate::shared::Store;
 
 #[derive(Default)]
 pub struct Memory {
@@ -22,6 +22,11 @@ impl Memory {
         let metrics = self.metrics.borrow();
         let named = metrics.iter().filter(|(name, _)| parts.iter().all(|part| name.contains(part)));
         named.map(|(_, value)| value).sum()
+    }
+
+    /// Every metric by name, with its figure as in [`Self::metric`].
+    pub fn all_metrics(&self) -> BTreeMap<String, u64> {
+        self.metrics.borrow().iter().cloned().collect()
     }
 
     /// The number of keys, their bytes, and the number of metrics.

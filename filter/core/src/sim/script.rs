@@ -1,41 +1,12 @@
-//! What a simulated client asks, and what a simulated backend does.
+//! What a simulated backend does with one request.
 
 use serde_json::{Value, json};
-use tokenclock_core::names::Cause;
 
-pub type Pairs = Vec<(String, String)>;
-
-#[derive(Clone, Debug)]
-pub struct Ask {
-    pub headers: Pairs,
-    pub body: Value,
-    pub leaves_after_ms: Option<u64>,
-}
-
-impl Ask {
-    pub fn chat() -> Self {
-        let body = json!({ "model": "m", "stream": true, "messages": [] });
-        let ask = Self { headers: Vec::new(), body, leaves_after_ms: None };
-        ask.header(":method", "POST").header(":path", "/v1/chat/completions")
-    }
-
-    pub fn header(mut self, name: &str, value: &str) -> Self {
-        self.headers.push((name.into(), value.into()));
-        self
-    }
-
-    pub fn with(mut self, key: &str, value: Value) -> Self {
-        self.body[key] = value;
-        self
-    }
-
-    /// A prompt that is estimated at about this many tokens.
-    pub fn prompt(self, tokens: usize) -> Self {
-        self.with("messages", json!([{ "role": "user", "content": "word".repeat(tokens) }]))
-    }
-}
+use super::Pairs;
+use crate::names::Cause;
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Step {
     Wait { micros: u64 },
     Headers(Pairs),

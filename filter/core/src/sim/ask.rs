@@ -1,0 +1,68 @@
+//! What a simulated client asks, and how it behaves.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::Pairs;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Ask {
+    pub headers: Pairs,
+    pub body: Value,
+    pub leaves_after_ms: Option<u64>,
+    /// The second half of the body comes this long after the first.
+    pub upload_pause_ms: Option<u64>,
+    /// The proxy cannot keep the body, so the request cannot wait.
+    pub too_large: bool,
+}
+
+impl Ask {
+    pub fn chat() -> Self {
+        Self::posting(json!({ "model": "m", "stream": true, "messages": [] }))
+    }
+
+    /// A chat call with this body.
+    pub fn posting(body: Value) -> Self {
+        let ask = Self {
+            headers: Vec::new(),
+            body,
+            leaves_after_ms: None,
+            upload_pause_ms: None,
+            too_large: false,
+        };
+        ask.header(":method", "POST").header(":path", "/v1/chat/completions")
+    }
+
+    /// Sets a header, in place of any of that name.
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.headers.retain(|(other, _)| other != name);
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn with(mut self, key: &str, value: Value) -> Self {
+        self.body[key] = value;
+        self
+    }
+
+    /// A prompt that is estimated at about this many tokens.
+    pub fn prompt(self, tokens: usize) -> Self {
+        self.with("messages", json!([{ "role": "user", "content": "word".repeat(tokens) }]))
+    }
+
+    pub fn leaving_after(self, ms: u64) -> Self {
+        Self { leaves_after_ms: Some(ms), ..self }
+    }
+
+    pub fn pausing_upload(self, ms: u64) -> Self {
+        Self { upload_pause_ms: Some(ms), ..self }
+    }
+
+    /// The body with its keys sorted, whichever features serde_json was built with.
+    pub(super) fn bytes(&self) -> Vec<u8> {
+        let members: BTreeMap<_, _> = self.body.as_object().unwrap().iter().collect();
+        serde_json::to_vec(&members).unwrap()
+    }
+}
