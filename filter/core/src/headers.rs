@@ -39,10 +39,9 @@ impl<'a> Headers<'a> {
     }
 }
 
-/// A finite number that is not negative. The standard parser would add 15 KB to the module.
+/// A finite number that is not negative.
 pub fn decimal(text: &str) -> Option<f64> {
-    let whole = text.parse::<u64>().ok().map(|whole| whole as f64);
-    whole.or_else(|| serde_json::from_str(text).ok()).filter(|number| *number >= 0.0)
+    text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)
 }
 
 /// Any bytes, as text of bounded length.

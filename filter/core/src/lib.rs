@@ -1,25 +1,30 @@
 //! The logic of tokenclock. It has no proxy, no clock and no I/O: callers pass time and bytes in.
 //!
-//! A [`guard::Guard`] holds what a worker's attempts share, and an [`attempt::Attempt`] follows one
-//! request through it.
+//! A [`guard::Guard`] holds what the calls of one worker share, and a [`call::Call`] follows one
+//! request through it. `Call` documents the order in which a proxy must use them, and
+//! docs/architecture.md says what each folder is for.
 
 #![forbid(unsafe_code)]
 
+#[doc(hidden)]
 pub mod attempt;
+pub mod call;
+pub mod client;
 pub mod config;
+mod fleet;
 pub mod gaps;
 pub mod guard;
 pub mod headers;
-mod health;
-pub mod metrics;
 pub mod names;
+mod policy;
+mod recent;
+mod released;
 mod request;
-mod retry;
-mod routing;
-pub mod shared;
 #[cfg(feature = "sim")]
 pub mod sim;
-pub mod status;
+pub mod store;
+pub mod telemetry;
 pub mod time;
-pub mod timeline;
 pub mod wire;
+
+pub use released::{metrics, shared, status, timeline};

@@ -1,4 +1,6 @@
 //! The public vocabulary: header names, and the words that headers, metrics and timelines share.
+//!
+//! Shared data stores a word as its place in its enum, so a new word goes last.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,33 +19,26 @@ pub mod header {
     pub const START: &str = "x-tokenclock-start";
 }
 
-/// Defines an enum whose variants each have one public spelling.
+/// Gives each variant of an enum one public spelling: its name in snake case.
 macro_rules! words {
-    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
+    ($(#[$doc:meta])* $name:ident $variants:tt) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
         #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-        pub enum $name {
-            $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)+
-        }
+        #[serde(rename_all = "snake_case")]
+        #[strum(serialize_all = "snake_case", const_into_str)]
+        pub enum $name $variants
 
         impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
+            pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
             pub const fn as_str(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word,)+
-                }
+                self.into_str()
             }
 
             pub fn parse(word: &str) -> Option<Self> {
-                Self::ALL.iter().copied().find(|known| known.as_str() == word)
-            }
-        }
-
-        impl core::fmt::Display for $name {
-            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                f.pad(self.as_str())
+                word.parse().ok()
             }
         }
     };
@@ -52,51 +47,51 @@ macro_rules! words {
 words! {
     /// How an attempt ended. All but `ok` and `client_gone` are also the reasons given to clients.
     Outcome {
-        Ok = "ok",
-        QueueFull = "queue_full",
-        QueueTimeout = "queue_timeout",
-        ModelLoadTimeout = "model_load_timeout",
-        FirstTokenTimeout = "first_token_timeout",
-        StallTimeout = "stall_timeout",
-        SlowStream = "slow_stream",
-        TotalTimeout = "total_timeout",
-        Truncated = "truncated",
+        Ok,
+        QueueFull,
+        QueueTimeout,
+        ModelLoadTimeout,
+        FirstTokenTimeout,
+        StallTimeout,
+        SlowStream,
+        TotalTimeout,
+        Truncated,
         /// One of the filter's own request headers is malformed.
-        InvalidHeader = "invalid_header",
-        UpstreamError = "upstream_error",
-        ClientGone = "client_gone",
+        InvalidHeader,
+        UpstreamError,
+        ClientGone,
     }
 }
 
 words! {
     /// Whether the filter acts, or only records what it would do.
     Mode {
-        Enforce = "enforce",
-        Observe = "observe",
+        Enforce,
+        Observe,
     }
 }
 
 words! {
     /// Who waits for the answer.
     Class {
-        Interactive = "interactive",
-        Batch = "batch",
+        Interactive,
+        Batch,
     }
 }
 
 words! {
     /// Why a backend is passed over.
     Signal {
-        Cv = "cv",
-        MeanGap = "mean_gap",
-        FirstToken = "first_token",
-        Failures = "failures",
+        Cv,
+        MeanGap,
+        FirstToken,
+        Failures,
         /// It sent Retry-After, or its rate limit is used up.
-        Throttled = "throttled",
-        Loading = "loading",
+        Throttled,
+        Loading,
         /// It has no free slot.
-        Full = "full",
-        Drained = "drained",
+        Full,
+        Drained,
     }
 }
 
@@ -104,18 +99,18 @@ words! {
     /// Why an attempt went to its backend.
     Choice {
         /// There is no `routing`: Envoy's route decided.
-        EnvoyRoute = "envoy_route",
-        Preferred = "preferred",
+        EnvoyRoute,
+        Preferred,
         /// No preferred backend could serve; the timeline's `signal` says why.
-        Fallback = "fallback",
+        Fallback,
         /// A test of a loaded backend, or a poll of a loading one.
-        Probe = "probe",
+        Probe,
         /// Part of the share that a recovering backend gets.
-        Returning = "returning",
+        Returning,
         /// No backend is both healthy and better.
-        LeastBad = "least_bad",
+        LeastBad,
         /// The previous attempt failed.
-        Retry = "retry",
+        Retry,
     }
 }
 
@@ -123,17 +118,17 @@ words! {
     /// Why a failed attempt was or was not retried.
     Verdict {
         /// Retried on another backend.
-        Failover = "failover",
-        SameBackend = "same_backend",
+        Failover,
+        SameBackend,
         /// Retried once the backend has loaded its model.
-        AwaitModel = "await_model",
-        Committed = "committed",
-        NotRetriable = "not_retriable",
+        AwaitModel,
+        Committed,
+        NotRetriable,
         /// No backend is left that could do better.
-        NoBackend = "no_backend",
-        DoesNotFit = "does_not_fit",
-        MaxAttempts = "max_attempts",
-        BudgetExhausted = "budget_exhausted",
+        NoBackend,
+        DoesNotFit,
+        MaxAttempts,
+        BudgetExhausted,
     }
 }
 
@@ -141,16 +136,16 @@ words! {
     /// The kind of an `upstream_error`.
     Cause {
         /// The connection failed or was reset.
-        Connection = "connection",
-        Refused = "refused",
-        Loading = "loading",
-        Throttled = "throttled",
-        ServerError = "server_error",
-        ContextLength = "context_length",
+        Connection,
+        Refused,
+        Loading,
+        Throttled,
+        ServerError,
+        ContextLength,
         /// The backend found fault with the request.
-        Rejected = "rejected",
+        Rejected,
         /// Envoy or another filter ended the attempt.
-        Proxy = "proxy",
+        Proxy,
     }
 }
 
@@ -158,17 +153,17 @@ words! {
     /// What the filter could not do for an attempt.
     Limit {
         /// The request could not wait, and its body could not be changed or routed on.
-        RequestTooLarge = "request_too_large",
-        HeadersNotHeld = "headers_not_held",
-        TimedByBytes = "timed_by_bytes",
+        RequestTooLarge,
+        HeadersNotHeld,
+        TimedByBytes,
         /// The stream was cut with a bare reset.
-        NoErrorEvent = "no_error_event",
+        NoErrorEvent,
         /// This retry knew nothing of the attempts before it.
-        NoCallRecord = "no_call_record",
+        NoCallRecord,
         /// Retries are configured, but the request came through no front hop.
-        NoFrontHop = "no_front_hop",
+        NoFrontHop,
         /// The answer was whole, but the backend never closed the stream.
-        LeftOpen = "left_open",
+        LeftOpen,
     }
 }
 

@@ -7,7 +7,7 @@ use core::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use tokenclock_core::shared::Space;
+use tokenclock_core::store::Namespace;
 
 use crate::host::Host;
 
@@ -82,7 +82,7 @@ impl<H: Host, T> Pending<H, T> {
     fn send_message(&mut self, root: u32) -> Option<()> {
         let host = &self.host;
         if self.queue.is_none() {
-            let number = || Space::new(Rc::new(host.clone()), "").next_number("queues");
+            let number = || Namespace::new(Rc::new(host.clone()), "").next_number("queues");
             let name = self.name.get_or_insert_with(|| format!("tokenclock/{}", number()));
             let id = host.register_queue(name)?;
             while host.dequeue(id) {}

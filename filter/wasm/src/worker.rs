@@ -6,9 +6,9 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use hashbrown::HashMap;
-use tokenclock_core::attempt::{Change, status_reply, strip_mark};
+use tokenclock_core::client::{Change, strip_mark};
 use tokenclock_core::config::Config;
-use tokenclock_core::guard::Guard;
+use tokenclock_core::guard::{Guard, status_reply};
 use tokenclock_core::names::header;
 use tokenclock_core::time::Instant;
 

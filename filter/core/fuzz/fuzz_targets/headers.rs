@@ -2,17 +2,16 @@
 
 #![no_main]
 
-
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use tokenclock_core::attempt::{Attempt, Ending, Hold, Origin};
+use tokenclock_core::call::{Call, Ending, Hold, Origin};
 use tokenclock_core::config::Config;
 use tokenclock_core::guard::Guard;
 use tokenclock_core::headers::Headers;
 use tokenclock_core::sim::{Memory, Metrics};
+use tokenclock_core::telemetry::timeline::Timeline;
 use tokenclock_core::time::Instant;
-use tokenclock_core::timeline::Timeline;
 
 const CONFIG: &str = r#"{
     "backends": {"a": {"max_concurrent": 2}, "b": {}},
@@ -38,14 +37,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // The second attempt meets whatever the first has left in the shared state.
     for id in 1..3 {
         let now = Instant::from_millis(1000 * u64::from(id));
-        let Some(mut attempt) = Attempt::open(guard, id, now, || 1_700_000_000_000, &headers)
-        else {
+        let Some(mut call) = Call::open(guard, id, now, || 1_700_000_000_000, &headers) else {
             return;
         };
-        attempt.request_body(guard, now, br#"{"stream":true}"#, true);
-        attempt.admit(guard, now, true);
-        attempt.response_headers(guard, now, &headers, Origin::Backend, Hold::Bytes(1024));
-        attempt.response_body(guard, now, input, true);
-        serde_json::from_str::<Timeline>(&attempt.close(guard, now, Ending::ClientGone)).unwrap();
+        call.request_body(guard, now, br#"{"stream":true}"#, true);
+        call.admit(guard, now, true);
+        call.response_headers(guard, now, &headers, Origin::Backend, Hold::Bytes(1024));
+        call.response_body(guard, now, input, true);
+        serde_json::from_str::<Timeline>(&call.close(guard, now, Ending::ClientGone)).unwrap();
     }
 });

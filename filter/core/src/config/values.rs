@@ -4,6 +4,7 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::time::Duration;
 
+use bytesize::ByteSize;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Unexpected, Visitor};
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -25,19 +26,11 @@ pub fn show_duration(span: Duration) -> String {
     humantime::format_duration(span).to_string().replace(' ', "")
 }
 
+/// Reads a size that has a unit. More than 1 GiB is 1 GiB.
 fn parse_size(text: &str) -> Option<usize> {
-    let (number, unit) = text.trim().split_at_checked(text.trim().find(char::is_alphabetic)?)?;
-    let unit = match unit.to_ascii_lowercase().as_str() {
-        "b" => 1,
-        "kb" => 1_000,
-        "mb" => 1_000_000,
-        "ki" | "kib" => 1 << 10,
-        "mi" | "mib" => 1 << 20,
-        "gi" | "gib" => 1 << 30,
-        _ => return None,
-    };
-    let bytes = crate::headers::decimal(number.trim())? * f64::from(unit);
-    Some(bytes.min(f64::from(1 << 30)) as usize)
+    let text = text.trim();
+    let size: ByteSize = text.ends_with(char::is_alphabetic).then(|| text.parse().ok())??;
+    Some(size.min(ByteSize::gib(1)).as_u64() as usize)
 }
 
 /// Whether `text` can name a backend or a rule: it goes into headers and metric names.

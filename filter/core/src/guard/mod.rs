@@ -1,24 +1,29 @@
-//! What the attempts of one worker have in common under one configuration.
+//! What the calls of one worker share under one configuration, and the work that belongs to no call.
 
-mod backends;
-mod report;
 mod timers;
 
-pub(crate) use backends::{Asker, Backends};
+pub use crate::fleet::QUEUE_POLL;
 
 use core::time::Duration;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use crate::config::{BackendId, Config, Rule};
-use crate::health::{Report, Witness};
-use crate::metrics::{Ended, Metrics, Sink};
-use crate::shared::ledger::{Ledger, Slot};
-use crate::shared::{Space, Store};
+use self::timers::Timers;
+use crate::attempt::Context;
+use crate::client::Reply;
+use crate::config::{Config, LogTimelines};
+use crate::fleet::Fleet;
+use crate::headers::Headers;
+use crate::names::Outcome;
+use crate::request::Request;
+use crate::store::calls::CallRecord;
+use crate::store::keys::key_of;
+use crate::store::ledger::Slot;
+use crate::store::{Namespace, Store};
+use crate::telemetry;
+use crate::telemetry::metrics::{Metrics, Sink};
+use crate::telemetry::record::AttemptRecord;
+use crate::telemetry::status::Status;
 use crate::time::Instant;
-
-/// How often a worker with waiters looks for slots that other workers have given back.
-pub const QUEUE_POLL: Duration = Duration::from_millis(5);
 
 /// How often the lease on slots is renewed and gauges are refreshed.
 const UPKEEP: Duration = Duration::from_secs(1);
@@ -28,23 +33,26 @@ const UPKEEP: Duration = Duration::from_secs(1);
 const BATCH_DELAY: Duration = Duration::from_millis(100);
 const BATCH_SIZE: usize = 64;
 
+/// One worker's part of the filter.
+///
+/// After every use of it or of one of its calls, the proxy asks [`next_wake`](Self::next_wake) and
+/// sets its alarm. When that rings, it calls [`poll`](Self::poll) until there is nothing more, and
+/// hands each [`Wake`] to the call that it names.
 pub struct Guard {
     pub config: Config,
-    pub(crate) space: Space,
-    pub(crate) ledger: Ledger,
-    pub(crate) backends: Backends,
-    pub(crate) timers: timers::Timers,
+    namespace: Namespace,
+    fleet: Fleet,
+    timers: Timers,
     metrics: Metrics,
-    uncounted: Vec<Ended>,
-    batch_due: Option<Instant>,
-    pub(crate) random: fastrand::Rng,
-    pub(crate) queue_poll: Option<Instant>,
+    uncounted: Vec<AttemptRecord>,
+    count_due: Option<Instant>,
+    random: fastrand::Rng,
     /// Unset until the first request, so that a proxy with no LLM traffic never ticks.
     upkeep: Option<Instant>,
     warned: Vec<&'static str>,
 }
 
-/// Why an attempt is woken.
+/// Why a call is woken.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Wake {
     Timer,
@@ -60,91 +68,59 @@ impl Guard {
         sink: Box<dyn Sink>,
         seed: u64,
     ) -> Self {
-        let space = Space::new(store, name);
-        let owner = space.next_number("owners");
+        let namespace = Namespace::new(store, name);
+        let owner = namespace.next_number("owners");
         Self {
-            ledger: Ledger::new(&space, owner),
-            backends: Backends::new(&space, &config),
-            timers: timers::Timers::default(),
+            fleet: Fleet::new(&namespace, &config, owner),
+            timers: Timers::default(),
             metrics: Metrics::new(sink),
             uncounted: Vec::new(),
-            batch_due: None,
+            count_due: None,
             random: fastrand::Rng::with_seed(seed ^ owner.rotate_left(32)),
-            queue_poll: None,
             upkeep: None,
             warned: Vec::new(),
             config,
-            space,
+            namespace,
         }
     }
 
     /// When [`poll`](Self::poll) next has something to do.
     pub fn next_wake(&self) -> Option<Instant> {
-        let times = [self.timers.earliest(), self.queue_poll, self.upkeep, self.batch_due];
+        let times =
+            [self.timers.earliest(), self.fleet.queue_poll(), self.upkeep, self.batch_due()];
         times.into_iter().flatten().min()
     }
 
-    /// Does what is due, and gives the next attempt to wake. Attempts that are not due cost nothing.
+    /// Does what is due, and gives the next call to wake. Calls that are not due cost nothing.
     pub fn poll(&mut self, now: Instant) -> Option<(u32, Wake)> {
         let due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        if due(self.batch_due) {
+        if due(self.batch_due()) {
             self.write_batch();
         }
         if due(self.upkeep) {
             self.upkeep = Some(now + UPKEEP);
-            self.ledger.renew(now);
-            self.publish_gauges(now, false);
+            self.fleet.renew_lease(now);
+            let status = self.status(now);
+            self.metrics.set_gauges(&status, false);
         }
-        if due(self.queue_poll) {
-            if let Some((attempt, slot)) = self.ledger.next_start(now) {
-                return Some((attempt, Wake::Slot(slot)));
-            }
-            self.queue_poll = self.ledger.has_waiters().then(|| now + QUEUE_POLL);
+        if let Some((call, slot)) = self.fleet.next_slot(now) {
+            return Some((call, Wake::Slot(slot)));
         }
-        self.timers.take_due(now).map(|attempt| (attempt, Wake::Timer))
+        self.timers.take_due(now).map(|call| (call, Wake::Timer))
     }
 
-    pub(crate) fn report(
-        &mut self,
-        now: Instant,
-        backend: BackendId,
-        rule: &Arc<Rule>,
-        by: Witness,
-        what: Report,
-    ) {
-        self.backends.report(now, backend, rule, by, what);
-        self.batch_due.get_or_insert(now + BATCH_DELAY);
-    }
-
-    pub(crate) fn count(&mut self, now: Instant, ended: Ended) {
-        self.uncounted.push(ended);
-        let due = self.batch_due.get_or_insert(now + BATCH_DELAY);
-        if self.uncounted.len() >= BATCH_SIZE {
-            *due = now;
-        }
+    pub fn status(&mut self, now: Instant) -> Status {
+        self.write_batch();
+        self.fleet.refresh();
+        telemetry::fleet::status(&self.fleet, &self.config, now)
     }
 
     /// Must be called before a guard is dropped, as after a reload.
     pub fn retire(&mut self, now: Instant) {
         if self.upkeep.is_some() {
-            self.publish_gauges(now, true);
+            let status = self.status(now);
+            self.metrics.set_gauges(&status, true);
         }
-    }
-
-    fn write_batch(&mut self) {
-        self.batch_due = None;
-        self.backends.flush();
-        self.uncounted.drain(..).for_each(|ended| self.metrics.count(&ended));
-    }
-
-    pub(crate) fn note_traffic(&mut self, now: Instant) {
-        self.upkeep.get_or_insert(now + UPKEEP);
-    }
-
-    /// Gives back a slot or a place in the queue. This worker's waiters need not wait for a poll.
-    pub(crate) fn leave(&mut self, now: Instant, attempt: u32, slot: Option<Slot>) {
-        self.ledger.leave(now, attempt, slot);
-        self.queue_poll = self.ledger.has_waiters().then_some(now);
     }
 
     /// Logs a warning unless a worker of this proxy has already, for the same words.
@@ -154,10 +130,89 @@ impl Guard {
         }
         self.warned.push(topic);
         let message = message(&self.config);
-        let key = crate::shared::key_of(message.as_bytes());
-        let mut said = self.space.value(&format!("warned/{topic}"));
+        let key = key_of(message.as_bytes());
+        let mut said = self.namespace.value(&format!("warned/{topic}"));
         if said.update(|last: &mut u64| core::mem::replace(last, key) != key) {
             log::warn!("tokenclock: {message}");
         }
     }
+
+    pub(crate) fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    pub(crate) fn fleet_mut(&mut self) -> &mut Fleet {
+        &mut self.fleet
+    }
+
+    /// What an attempt of this request needs for one event.
+    pub(crate) fn lend<'a>(
+        &'a mut self,
+        now: Instant,
+        request: &'a Request,
+        past: &'a CallRecord,
+    ) -> Context<'a> {
+        Context { now, request, past, fleet: &mut self.fleet, random: &mut self.random }
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    pub(crate) fn timers(&mut self) -> &mut Timers {
+        &mut self.timers
+    }
+
+    /// A random number from 0 to 1.
+    pub(crate) fn draw(&mut self) -> f64 {
+        self.random.f64()
+    }
+
+    pub(crate) fn note_traffic(&mut self, now: Instant) {
+        self.upkeep.get_or_insert(now + UPKEEP);
+    }
+
+    /// Logs an attempt's timeline if that is wanted, and adds it to the metrics with the next batch.
+    pub(crate) fn record(&mut self, now: Instant, record: AttemptRecord, timeline: &str) {
+        let wanted = match self.config.log_timelines {
+            LogTimelines::Off => false,
+            LogTimelines::Failures => record.outcome != Outcome::Ok,
+            LogTimelines::All => true,
+        };
+        if wanted && self.draw() * 100.0 < self.config.log_sample_percent {
+            // Istio's proxies log nothing below this level unless told to.
+            log::warn!("tokenclock timeline {timeline}");
+        }
+        self.uncounted.push(record);
+        let due = self.count_due.get_or_insert(now + BATCH_DELAY);
+        if self.uncounted.len() >= BATCH_SIZE {
+            *due = now;
+        }
+    }
+
+    fn batch_due(&self) -> Option<Instant> {
+        match (self.count_due, self.fleet.batch_began().map(|began| began + BATCH_DELAY)) {
+            (Some(counts), Some(reports)) => Some(counts.min(reports)),
+            (counts, reports) => counts.or(reports),
+        }
+    }
+
+    fn write_batch(&mut self) {
+        self.fleet.write_batch();
+        self.count_due = None;
+        for record in self.uncounted.drain(..) {
+            let backend = record.backend.and_then(|id| self.fleet.backend(id));
+            self.metrics.count(&record, backend.map(|backend| backend.settings().name.as_str()));
+        }
+    }
+}
+
+/// The answer to a request for the status path, if it is one.
+pub fn status_reply(guard: &mut Guard, now: Instant, headers: &Headers) -> Option<Reply> {
+    let path = guard.config.status_path.as_ref()?;
+    if headers.path() != path.as_bytes() || headers.text(":method") != Some("GET") {
+        return None;
+    }
+    let body = serde_json::to_vec(&guard.status(now)).ok()?;
+    Some(Reply { status: 200, headers: vec![("cache-control", "no-store".into())], body })
 }

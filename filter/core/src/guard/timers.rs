@@ -1,4 +1,4 @@
-//! When each attempt next needs a look.
+//! When each call next needs a look.
 
 use std::collections::BTreeSet;
 
@@ -8,19 +8,19 @@ use crate::time::Instant;
 pub struct Timers(BTreeSet<(Instant, u32)>);
 
 impl Timers {
-    /// Makes sure that the attempt is woken by `due`. A deadline that has moved later, as each token
-    /// does to it, leaves the timer alone: the attempt is woken early, and sets it again then.
-    pub fn wake_by(&mut self, attempt: u32, timer: &mut Option<Instant>, due: Instant) {
+    /// Makes sure that the call is woken by `due`. A deadline that has moved later, as each token
+    /// does to it, leaves the timer alone: the call is woken early, and sets it again then.
+    pub fn wake_by(&mut self, call: u32, timer: &mut Option<Instant>, due: Instant) {
         if timer.is_none_or(|set| due < set) {
-            self.cancel(attempt, timer);
-            self.0.insert((due, attempt));
+            self.cancel(call, timer);
+            self.0.insert((due, call));
             *timer = Some(due);
         }
     }
 
-    pub fn cancel(&mut self, attempt: u32, timer: &mut Option<Instant>) {
+    pub fn cancel(&mut self, call: u32, timer: &mut Option<Instant>) {
         if let Some(set) = timer.take() {
-            self.0.remove(&(set, attempt));
+            self.0.remove(&(set, call));
         }
     }
 

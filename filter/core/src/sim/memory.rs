@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::metrics::{Kind, Sink};
-use crate::shared::Store;
+use crate::store::Store;
+use crate::telemetry::metrics::{Kind, Sink};
 
 #[derive(Default)]
 pub struct Memory {

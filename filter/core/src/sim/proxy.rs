@@ -7,12 +7,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Ask, Memory, Metrics, Pairs, Script, Scripted, Servers, Step, Story};
-use crate::attempt::{Action, Attempt as Call, Change, Ending, Hold, Origin};
+use crate::call::{Call, Ending, Hold, Origin};
+use crate::client::{Action, Change};
 use crate::config::Config;
 use crate::guard::Guard;
 use crate::headers::Headers;
 use crate::names::{Limit, header};
-use crate::status::{HealthStatus, Status};
+use crate::telemetry::status::{HealthStatus, Status};
 use crate::time::{Instant, to_ms};
 use crate::wire::apply_edits;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Ask;
-use crate::attempt::{Action, Change};
-use crate::timeline::Timeline;
+use crate::client::{Action, Change};
+use crate::telemetry::timeline::Timeline;
 
 /// All that happened to one call. Times are milliseconds into the simulation.
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-use tokenclock_core::attempt::Change;
+use tokenclock_core::client::Change;
 
 use crate::prelude::{test, *};
 

@@ -7,9 +7,9 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::hash::Hasher;
 
 use tokenclock_core::names::{Cause, Choice, Outcome, Signal, Verdict};
-use tokenclock_core::shared::key_of;
 
 use crate::prelude::{test, *};
 use crate::worlds;
@@ -31,6 +31,12 @@ fn trace(sim: &mut Sim) -> String {
     text
 }
 
+fn digest(text: &str) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(text.as_bytes());
+    hasher.finish()
+}
+
 fn write_if_asked(variable: &str, text: &str) {
     if let Some(path) = std::env::var_os(variable) {
         std::fs::write(path, text).unwrap();
@@ -44,7 +50,7 @@ fn the_core_decides_as_recorded() {
         let mut sim = worlds::run(seed, setup);
         let trace = trace(&mut sim);
         let timelines = || sim.calls.iter().flat_map(|call| &call.timelines);
-        let (attempts, digest) = (timelines().count(), key_of(trace.as_bytes()));
+        let (attempts, digest) = (timelines().count(), digest(&trace));
         let ok = timelines().filter(|timeline| timeline.outcome == "ok").count();
         writeln!(lines, "{seed} {setup:?}: {ok} of {attempts} attempts ok, {digest:016x}").unwrap();
         for it in timelines() {

@@ -7,9 +7,9 @@ use std::time::UNIX_EPOCH;
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, MapType, MetricType};
-use tokenclock_core::attempt::{Change, Reply};
-use tokenclock_core::metrics::{Kind, Sink};
-use tokenclock_core::shared::Store;
+use tokenclock_core::client::{Change, Reply};
+use tokenclock_core::store::Store;
+use tokenclock_core::telemetry::metrics::{Kind, Sink};
 use tokenclock_core::time::Instant;
 
 use super::{CLAIM, HeaderBlock, Host, Property, Side, raw};

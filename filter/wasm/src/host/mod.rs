@@ -14,9 +14,9 @@ pub use headers::HeaderBlock;
 
 use core::time::Duration;
 
-use tokenclock_core::attempt::{Change, Reply};
-use tokenclock_core::metrics::Sink;
-use tokenclock_core::shared::Store;
+use tokenclock_core::client::{Change, Reply};
+use tokenclock_core::store::Store;
+use tokenclock_core::telemetry::metrics::Sink;
 use tokenclock_core::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

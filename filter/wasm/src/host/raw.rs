@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "these are foreign functions")]
 
 use proxy_wasm::types::{BufferType, MapType};
-use tokenclock_core::attempt::Change;
+use tokenclock_core::client::Change;
 use tokenclock_core::time::Instant;
 
 const OK: u32 = 0;

@@ -18,7 +18,8 @@ pub use step::{Followup, Step, Task};
 
 use core::ops::ControlFlow;
 
-use tokenclock_core::attempt::{Action, Attempt, Change, Ending, Hold, Origin, Reply, strip_mark};
+use tokenclock_core::call::{Call, Ending, Hold, Origin};
+use tokenclock_core::client::{Action, Change, Reply, strip_mark};
 use tokenclock_core::guard::{Guard, Wake};
 use tokenclock_core::headers::Headers;
 use tokenclock_core::names::{Cause, Limit, header};
@@ -40,7 +41,7 @@ pub struct Env<H> {
 }
 
 pub struct Stream {
-    attempt: Attempt,
+    call: Call,
     request: RequestSide,
     response: ResponseSide,
     /// Envoy matched a route by a backend header that the client sent, and will match again.
@@ -51,14 +52,14 @@ impl Stream {
     /// `None` if the request is no LLM call. [`Self::request_headers`] comes next.
     pub fn open(env: &mut Env<impl Host>, id: u32, headers: &Headers, end: bool) -> Option<Self> {
         let unix_ms = || env.host.unix_ms();
-        let mut attempt = Attempt::open(&mut env.guard, id, env.now, unix_ms, headers)?;
-        learn_cluster(&mut attempt, env);
-        let needs_body = || attempt.needs_body(&env.guard);
+        let mut call = Call::open(&mut env.guard, id, env.now, unix_ms, headers)?;
+        learn_cluster(&mut call, env);
+        let needs_body = || call.needs_body(&env.guard);
         Some(Self {
             request: RequestSide::new(headers, end, env.guard.config.buffer_limit, needs_body),
             response: ResponseSide::new(),
             misrouted: headers.get(header::BACKEND).is_some(),
-            attempt,
+            call,
         })
     }
 
@@ -69,8 +70,8 @@ impl Stream {
         end: bool,
     ) -> Step {
         if end {
-            self.attempt.request_body(&mut env.guard, env.now, &[], true);
-        } else if self.attempt.may_enforce() && !env.header_pause.is_off(env.now) {
+            self.call.request_body(&mut env.guard, env.now, &[], true);
+        } else if self.call.may_enforce() && !env.header_pause.is_off(env.now) {
             let waits = self.request.waits_for_body();
             let unsure = env.header_pause != HeaderPauseSupport::On;
             if unsure || (waits && self.request.expects_continue()) {
@@ -108,10 +109,10 @@ impl Stream {
         }
         let chunk = self.request.read(&env.host, piece, env.guard.config.buffer_limit);
         let upload = self.request.upload();
-        self.attempt.request_body(&mut env.guard, env.now, &chunk, upload.has_ended());
-        let could_keep = || env.header_pause == HeaderPauseSupport::On && self.attempt.enforces();
+        self.call.request_body(&mut env.guard, env.now, &chunk, upload.has_ended());
+        let could_keep = || env.header_pause == HeaderPauseSupport::On && self.call.enforces();
         if upload.is_too_large() && (self.request.keeps_body() || could_keep()) {
-            self.attempt.limit(Limit::RequestTooLarge);
+            self.call.limit(Limit::RequestTooLarge);
         }
         match self.request.next() {
             Next::Buffer => return self.request.pause(piece).into(),
@@ -140,15 +141,15 @@ impl Stream {
         let headers = block.parse();
         env.host.change_headers(Side::Response, &strip_mark(&env.guard.config, &headers));
         if self.misrouted {
-            learn_cluster(&mut self.attempt, env);
+            learn_cluster(&mut self.call, env);
         }
         let failed = headers.number::<u16>(":status").is_none_or(|status| status >= 400);
         let cause = if failed { cause_in_envoy(&env.host) } else { None };
         let origin = cause.map_or(Origin::Backend, Origin::Proxy);
         let hold = self.possible_hold(env, end);
         let (guard, now) = (&mut env.guard, env.now);
-        let first = self.attempt.response_headers(guard, now, &headers, origin, hold);
-        let rest = if end { self.attempt.response_body(guard, now, &[], true) } else { Vec::new() };
+        let first = self.call.response_headers(guard, now, &headers, origin, hold);
+        let rest = if end { self.call.response_body(guard, now, &[], true) } else { Vec::new() };
         for action in first.into_iter().chain(rest) {
             match action {
                 Action::Commit(changes) => self.response.commit(&env.host, &changes),
@@ -169,7 +170,7 @@ impl Stream {
             ControlFlow::Continue(chunk) => chunk,
             ControlFlow::Break(flow) => return flow.into(),
         };
-        for action in self.attempt.response_body(&mut env.guard, env.now, &chunk, piece.is_last()) {
+        for action in self.call.response_body(&mut env.guard, env.now, &chunk, piece.is_last()) {
             match action {
                 Action::Commit(changes) => self.response.commit(&env.host, &changes),
                 Action::Reply(reply) => return self.answer(env, &reply).into(),
@@ -189,7 +190,7 @@ impl Stream {
 
     /// Follows `Guard::poll`. It makes no call about the stream; [`Self::act`] does.
     pub fn wake(&mut self, env: &mut Env<impl Host>, wake: Wake) -> Option<Action> {
-        self.attempt.wake(&mut env.guard, env.now, wake)
+        self.call.wake(&mut env.guard, env.now, wake)
     }
 
     /// Carries out an action while none of the stream's own callbacks is running.
@@ -247,22 +248,22 @@ impl Stream {
 
     /// For [`Followup::Defer`].
     pub fn run_task(&mut self, env: &Env<impl Host>, task: Task) {
-        self.response.run_task(&env.host, task, self.attempt.unfinished());
+        self.response.run_task(&env.host, task, self.call.unfinished());
     }
 
     pub fn close(self, env: &mut Env<impl Host>) {
-        let cause = if self.attempt.is_over() { None } else { cause_in_envoy(&env.host) };
+        let cause = if self.call.is_over() { None } else { cause_in_envoy(&env.host) };
         let ending = match cause {
             None => Ending::ClientGone,
             Some(Cause::Proxy) => Ending::Proxy,
             Some(_) => Ending::Reset { unseen: self.response.headers_are_paused() },
         };
-        let timeline = self.attempt.close(&mut env.guard, env.now, ending);
+        let timeline = self.call.close(&mut env.guard, env.now, ending);
         env.host.set_filter_state("tokenclock", &timeline);
     }
 
     fn admit(&mut self, env: &mut Env<impl Host>, can_wait: bool) -> Admission {
-        match self.attempt.admit(&mut env.guard, env.now, can_wait) {
+        match self.call.admit(&mut env.guard, env.now, can_wait) {
             Some(Action::Dispatch(changes)) => {
                 self.dispatch(env, changes);
                 Admission::Dispatched
@@ -275,9 +276,9 @@ impl Stream {
     /// Makes the request ready for its backend. The caller sends it on.
     fn dispatch(&mut self, env: &Env<impl Host>, mut changes: Vec<Change>) {
         self.request.dispatch();
-        if self.attempt.may_edit(&env.guard) {
+        if self.call.may_edit(&env.guard) {
             if self.request.upload().is_too_large() {
-                self.attempt.limit(Limit::RequestTooLarge);
+                self.call.limit(Limit::RequestTooLarge);
             } else if !self.request.upload().has_ended() {
                 // The length will not be known before the headers have gone.
                 self.request.dispatch_and_collect();
@@ -291,7 +292,7 @@ impl Stream {
 
     /// Says whether the body has changed.
     fn edit_body(&mut self, env: &Env<impl Host>) -> bool {
-        self.request.edit(&env.host, &self.attempt.edits(&env.guard))
+        self.request.edit(&env.host, &self.call.edits(&env.guard))
     }
 
     /// Answers the client, after the rest of its upload if that can be read.
@@ -322,8 +323,8 @@ impl Stream {
         if end || env.header_pause == HeaderPauseSupport::On {
             return Hold::Bytes(most_buffered(env.guard.config.buffer_limit));
         }
-        if self.attempt.enforces() {
-            self.attempt.limit(Limit::HeadersNotHeld);
+        if self.call.enforces() {
+            self.call.limit(Limit::HeadersNotHeld);
             if env.header_pause != HeaderPauseSupport::Unknown {
                 env.guard.warn_once("holding", header_pause::warning);
             }
@@ -333,8 +334,8 @@ impl Stream {
 
     fn framing(&self) -> Framing {
         Framing {
-            sends_error_events: self.attempt.sends_error_events(),
-            unfinished: self.attempt.unfinished(),
+            sends_error_events: self.call.sends_error_events(),
+            unfinished: self.call.unfinished(),
         }
     }
 
@@ -346,10 +347,10 @@ impl Stream {
         event: Option<Vec<u8>>,
     ) -> bool {
         let Some(event) = event else { return false };
-        let (unfinished, limit) = (self.attempt.unfinished(), env.guard.config.buffer_limit);
+        let (unfinished, limit) = (self.call.unfinished(), env.guard.config.buffer_limit);
         let done = self.response.put_event(&env.host, piece, event, unfinished, limit);
         if !done {
-            self.attempt.limit(Limit::NoErrorEvent);
+            self.call.limit(Limit::NoErrorEvent);
         }
         done
     }
@@ -361,11 +362,11 @@ enum Admission {
     Kept(Followup),
 }
 
-fn learn_cluster(attempt: &mut Attempt, env: &mut Env<impl Host>) {
-    if attempt.may_follow_route() {
+fn learn_cluster(call: &mut Call, env: &mut Env<impl Host>) {
+    if call.may_follow_route() {
         let cluster = env.host.text_property(Property::Cluster);
         if !cluster.is_empty() {
-            attempt.set_cluster(&mut env.guard, &cluster);
+            call.set_cluster(&mut env.guard, &cluster);
         }
     }
 }

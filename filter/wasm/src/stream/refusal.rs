@@ -5,7 +5,7 @@
 
 use core::time::Duration;
 
-use tokenclock_core::attempt::Reply;
+use tokenclock_core::client::Reply;
 use tokenclock_core::time::Instant;
 
 /// The reply waits no longer than this, or than the upload's first pause.

@@ -1,6 +1,6 @@
 //! The request side of a stream: paused until it is dispatched, and changed on its way.
 
-use tokenclock_core::attempt::Reply;
+use tokenclock_core::client::Reply;
 use tokenclock_core::headers::Headers;
 use tokenclock_core::time::Instant;
 use tokenclock_core::wire::{Edit, apply_edits};

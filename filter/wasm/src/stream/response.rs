@@ -6,7 +6,7 @@
 
 use core::ops::ControlFlow;
 
-use tokenclock_core::attempt::{Change, Reply};
+use tokenclock_core::client::{Change, Reply};
 
 use super::buffer::BodyBuffer;
 use super::step::{Followup, Step, Task, Tasks};

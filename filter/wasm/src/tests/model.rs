@@ -1,6 +1,6 @@
 //! Filters that fall into Envoy's known traps, to show that the model has them.
 
-use tokenclock_core::attempt::{Change, Reply};
+use tokenclock_core::client::{Change, Reply};
 
 use super::rig::{DROP_IN, HELD, ms};
 use crate::host::model::{Callback, End, ModelHost, Module, Proxy, Settings};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use console::{Alignment, pad_str, style};
+use tokenclock_core::telemetry::timeline::Timeline;
 use tokenclock_core::time::from_ms;
-use tokenclock_core::timeline::Timeline;
 
 use super::acts::Act;
 use super::stage::{FIRST_TOKEN, STALL, TOTAL};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 use serde_json::json;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::deploy::envoy::Backend;
 use crate::lab::client::{Call, Client, Reply};

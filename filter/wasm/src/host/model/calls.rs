@@ -4,9 +4,9 @@ use core::cell::{RefCell, RefMut};
 use core::time::Duration;
 use std::rc::Rc;
 
-use tokenclock_core::attempt::{Change, Reply};
-use tokenclock_core::metrics::{Kind, Sink};
-use tokenclock_core::shared::Store;
+use tokenclock_core::client::{Change, Reply};
+use tokenclock_core::store::Store;
+use tokenclock_core::telemetry::metrics::{Kind, Sink};
 use tokenclock_core::time::Instant;
 
 use super::lane::Data;

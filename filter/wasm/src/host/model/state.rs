@@ -3,7 +3,7 @@
 use core::time::Duration;
 use std::collections::{BTreeMap, VecDeque};
 
-use tokenclock_core::attempt::Reply;
+use tokenclock_core::client::Reply;
 use tokenclock_core::time::Instant;
 
 use super::lane::Lane;

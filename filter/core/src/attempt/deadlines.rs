@@ -1,0 +1,43 @@
+//! The deadlines that are running. The earliest is the call's next wake-up.
+//!
+//! The table is not kept: it is filled from the state whenever it is needed, so no entry can be
+//! left behind by a change of state.
+
+use strum::{EnumCount, VariantArray};
+
+use crate::time::Instant;
+
+/// Of two that fall due together, the one that comes first here counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
+pub enum Deadline {
+    /// `total`, from the call's first arrival.
+    Total,
+    /// A waiter's next look at its choices, and at `queue` or `model_load`.
+    Look,
+    /// `first_token`, from dispatch, or from the request's last byte if that came later.
+    FirstToken,
+    /// `stall` or `tool_call_stall`, from the last progress.
+    Stall,
+    /// The end of a `rate_window`. The first starts at the first token.
+    Rate,
+    /// `hold`, from the call's first arrival: the client must get the headers that are kept back.
+    Hold,
+    /// The next look at whether a healthy backend would have sent the first token by now.
+    Overdue,
+}
+
+#[derive(Default)]
+pub struct Deadlines([Option<Instant>; Deadline::COUNT]);
+
+impl Deadlines {
+    pub fn set(&mut self, deadline: Deadline, due: Instant) {
+        if let Some(entry) = self.0.get_mut(deadline as usize) {
+            *entry = Some(due);
+        }
+    }
+
+    pub fn earliest(&self) -> Option<(Instant, Deadline)> {
+        let entries = self.0.iter().zip(Deadline::VARIANTS);
+        entries.filter_map(|(due, deadline)| Some(((*due)?, *deadline))).min_by_key(|(due, _)| *due)
+    }
+}

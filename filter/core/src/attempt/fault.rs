@@ -1,0 +1,109 @@
+//! Why an attempt failed. One value says what it is called, whose fault it is, and what could cure it.
+
+use core::time::Duration;
+
+use crate::names::{Cause, Outcome};
+use crate::policy::retry::Cure;
+use crate::wire::ErrorKind;
+
+/// A missed deadline carries the limit that was missed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fault {
+    /// Says which of the filter's own headers is malformed, and how.
+    InvalidHeader(String),
+    QueueFull,
+    QueueTimeout(Duration),
+    ModelLoadTimeout(Duration),
+    FirstTokenTimeout(Duration),
+    StallTimeout(Duration),
+    SlowStream {
+        tokens_per_second: f64,
+        window: Duration,
+    },
+    /// `backend_silent` says that one backend had all of this time, and sent nothing.
+    TotalTimeout {
+        limit: Duration,
+        backend_silent: bool,
+    },
+    Truncated,
+    Upstream(Cause),
+}
+
+/// Who is at fault. Only the backend's faults count against its health.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    /// The filter's own limits, Envoy's, or another filter.
+    Proxy,
+    Backend,
+    /// A model that is still loading, or an answer that is merely long.
+    Nobody,
+}
+
+impl Fault {
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::InvalidHeader(_) => Outcome::InvalidHeader,
+            Self::QueueFull => Outcome::QueueFull,
+            Self::QueueTimeout(_) => Outcome::QueueTimeout,
+            Self::ModelLoadTimeout(_) => Outcome::ModelLoadTimeout,
+            Self::FirstTokenTimeout(_) => Outcome::FirstTokenTimeout,
+            Self::StallTimeout(_) => Outcome::StallTimeout,
+            Self::SlowStream { .. } => Outcome::SlowStream,
+            Self::TotalTimeout { .. } => Outcome::TotalTimeout,
+            Self::Truncated => Outcome::Truncated,
+            Self::Upstream(_) => Outcome::UpstreamError,
+        }
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        match *self {
+            Self::Upstream(cause) => Some(cause),
+            _ => None,
+        }
+    }
+
+    pub fn side(&self) -> Side {
+        match self {
+            Self::InvalidHeader(_) | Self::Upstream(Cause::ContextLength | Cause::Rejected) => {
+                Side::Client
+            }
+            Self::QueueFull | Self::QueueTimeout(_) | Self::Upstream(Cause::Proxy) => Side::Proxy,
+            Self::ModelLoadTimeout(_)
+            | Self::Upstream(Cause::Loading)
+            | Self::TotalTimeout { backend_silent: false, .. } => Side::Nobody,
+            Self::FirstTokenTimeout(_)
+            | Self::StallTimeout(_)
+            | Self::SlowStream { .. }
+            | Self::TotalTimeout { backend_silent: true, .. }
+            | Self::Truncated
+            | Self::Upstream(
+                Cause::Connection | Cause::Refused | Cause::Throttled | Cause::ServerError,
+            ) => Side::Backend,
+        }
+    }
+
+    pub fn cure(&self) -> Cure {
+        match self {
+            Self::FirstTokenTimeout(_) => Cure::FasterBackend,
+            Self::Upstream(Cause::ContextLength) => Cure::OtherModel,
+            Self::Upstream(Cause::Loading) => Cure::LoadedModel,
+            Self::TotalTimeout { .. } => Cure::None,
+            _ if self.side() == Side::Backend => Cure::AnyBackend,
+            _ => Cure::None,
+        }
+    }
+}
+
+/// An error that the backend itself has sent.
+impl From<ErrorKind> for Fault {
+    fn from(kind: ErrorKind) -> Self {
+        Self::Upstream(match kind {
+            ErrorKind::Loading => Cause::Loading,
+            ErrorKind::Throttled => Cause::Throttled,
+            ErrorKind::Server => Cause::ServerError,
+            ErrorKind::ContextLength => Cause::ContextLength,
+            ErrorKind::Rejected => Cause::Rejected,
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! An attempt that a backend has: which deadlines run, and what the fleet is told of the answer.
+
+use core::time::Duration;
+
+use super::Context;
+use super::answer::Answer;
+use super::deadlines::{Deadline, Deadlines};
+use super::fault::{Fault, Side};
+use super::overdue::{Finding, OverdueWatch};
+use super::placement::Placement;
+use crate::config::BackendId;
+use crate::fleet::report::{Arrival, FirstToken, Report, Sample, SampleSource};
+use crate::names::Cause;
+use crate::time::{Instant, to_ms};
+
+pub struct Running {
+    placement: Placement,
+    /// Dispatch, or the request's last byte if that came later.
+    asked: Instant,
+    overdue: OverdueWatch,
+    /// The wait for a first token after which the attempt gave way to another.
+    abandoned_after: Option<Duration>,
+    answer: Option<Box<Answer>>,
+    /// A window of its gaps has been reported.
+    judged: bool,
+    /// Its outcome is decided, so whatever else it sees is not reported.
+    muted: bool,
+}
+
+impl Running {
+    pub fn new(placement: Placement) -> Self {
+        Self {
+            asked: placement.dispatched,
+            placement,
+            overdue: OverdueWatch::new(),
+            abandoned_after: None,
+            answer: None,
+            judged: false,
+            muted: false,
+        }
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    pub fn answer(&self) -> Option<&Answer> {
+        self.answer.as_deref()
+    }
+
+    /// Envoy has matched the route again, and the request is with this backend. The slot stays.
+    pub fn correct_backend(&mut self, id: BackendId) {
+        self.placement.backend = id;
+    }
+
+    /// More of the request has gone to the backend, so its wait starts again.
+    pub fn note_upload(&mut self, cx: &Context<'_>) {
+        self.asked = cx.now;
+    }
+
+    pub fn follow_rule(&mut self, cx: &Context<'_>) {
+        self.placement.rule = cx.request.rule().clone();
+    }
+
+    pub fn mute(&mut self) {
+        self.muted = true;
+    }
+
+    pub fn first_token_limit(
+        &self,
+        limits: &crate::config::Deadlines,
+        input_tokens: u64,
+    ) -> Duration {
+        let loading = if self.placement.cold { limits.model_load } else { Duration::ZERO };
+        let usual = limits.first_token_for(input_tokens, self.placement.own_first_token);
+        self.abandoned_after.unwrap_or(usual.saturating_add(loading))
+    }
+
+    pub fn stall_limit(&self, cx: &Context<'_>) -> Duration {
+        let limits = &cx.request.rule().deadlines;
+        let quiet = self.answer().is_some_and(|answer| answer.reader().in_quiet_work());
+        if quiet { limits.tool_call_stall } else { limits.stall }
+    }
+
+    pub fn add_deadlines(&self, cx: &Context<'_>, input_tokens: u64, table: &mut Deadlines) {
+        let limits = &cx.request.rule().deadlines;
+        if let Some((deadline, due)) = self.output_deadline(cx, input_tokens) {
+            table.set(deadline, due);
+        }
+        if limits.min_tokens_per_second.is_some()
+            && let Some(since) = self.answer().and_then(Answer::rate_window_start)
+        {
+            table.set(Deadline::Rate, since + limits.rate_window);
+        }
+        let silent =
+            self.answer().is_none_or(|it| it.has_events() && it.times().last_progress.is_none());
+        if silent
+            && cx.request.streams()
+            && !cx.request.is_uploading()
+            && self.is_warm(cx)
+            && let Some(after) = self.overdue.look_after()
+        {
+            table.set(Deadline::Overdue, self.asked + after);
+        }
+    }
+
+    /// The deadline that the next output must beat.
+    fn output_deadline(&self, cx: &Context<'_>, input_tokens: u64) -> Option<(Deadline, Instant)> {
+        let first_token =
+            self.asked + self.first_token_limit(&cx.request.rule().deadlines, input_tokens);
+        let Some(answer) = self.answer() else {
+            return cx.request.streams().then_some((Deadline::FirstToken, first_token));
+        };
+        let (times, limit) = (answer.times(), self.stall_limit(cx));
+        let stall = times.last_progress.map(|progress| progress + limit);
+        Some(match (times.first_token, stall) {
+            _ if answer.has_error_status() => {
+                (Deadline::Stall, stall.unwrap_or(times.headers + limit))
+            }
+            _ if !answer.streams() => return None,
+            (Some(_), Some(stall)) if answer.has_events() => (Deadline::Stall, stall),
+            // A stream that is timed by its bytes may only have opened, with no real token yet.
+            (Some(_), Some(stall)) => (Deadline::Stall, stall.max(first_token)),
+            (_, Some(stall)) if answer.reader().ended() => (Deadline::Stall, stall),
+            // A backend that shows it is working, say on a search, has not missed anything yet.
+            (_, stall) => (Deadline::FirstToken, stall.unwrap_or_default().max(first_token)),
+        })
+    }
+
+    /// Judges the rate window that has just ended, and starts the next.
+    pub fn check_rate(&mut self, cx: &Context<'_>) -> Option<Fault> {
+        let limits = &cx.request.rule().deadlines;
+        let (tokens_per_second, window) = (limits.min_tokens_per_second?, limits.rate_window);
+        let tokens = self.answer.as_mut()?.next_rate_window(cx.now)?;
+        // Rounded down, or a stream exactly at the floor would fail by where the window falls.
+        let least = (tokens_per_second * window.as_secs_f64()) as u64;
+        (tokens < least).then_some(Fault::SlowStream { tokens_per_second, window })
+    }
+
+    /// Says whether the first token is overdue, and tells the fleet the first time.
+    pub fn check_overdue(&mut self, cx: &mut Context<'_>) -> bool {
+        let (waited, input_tokens) = (cx.now - self.asked, cx.request.estimated_input());
+        let backend = cx.fleet.backend(self.placement.backend);
+        let patience =
+            backend.and_then(|it| it.first_token_patience(&self.placement.rule, input_tokens));
+        let finding = self.overdue.look(waited, patience);
+        if finding == Finding::NewlyOverdue {
+            let wait = FirstToken { ms: to_ms(waited), input_tokens };
+            self.report(cx, Report::FirstToken(wait, Arrival::Missing));
+            cx.fleet.publish();
+        }
+        finding != Finding::InTime
+    }
+
+    /// Whether an overdue attempt has waited long enough to give way to another.
+    pub fn may_be_abandoned(&self, cx: &Context<'_>) -> bool {
+        let backend = cx.fleet.backend(self.placement.backend);
+        let health = backend.and_then(|it| it.health_under(&self.placement.rule));
+        health.is_some_and(|health| cx.now - self.asked >= health.least_wait(cx.now))
+    }
+
+    pub fn abandon(&mut self, now: Instant) -> Fault {
+        Fault::FirstTokenTimeout(*self.abandoned_after.insert(now - self.asked))
+    }
+
+    pub fn keep_watching(&mut self, now: Instant) {
+        self.overdue.look_again(now - self.asked);
+    }
+
+    pub fn begin_answer(&mut self, cx: &mut Context<'_>, answer: Answer) {
+        let head = *answer.head();
+        self.answer = Some(Box::new(answer));
+        // On a 503 the wait may be for a model, which has a clock of its own. Its body will tell.
+        let asked = if head.status == 503 { None } else { head.retry_after };
+        if let Some(wait) = asked.or(head.exhausted_for) {
+            self.report(cx, Report::Throttled(wait));
+            cx.fleet.publish();
+        }
+        if head.status < 400 {
+            cx.fleet.set_loading(cx.now, self.placement.backend, false);
+        }
+    }
+
+    /// Says whether the chunk was routine: it has only moved the running deadlines later.
+    pub fn read(&mut self, cx: &mut Context<'_>, chunk: &[u8], end: bool) -> Option<bool> {
+        let news = self.answer.as_mut()?.read(cx.now, chunk, end);
+        if news.first_token
+            && let Some(first) = self.first_token(cx)
+        {
+            self.report(cx, Report::FirstToken(first, self.overdue.arrival()));
+        }
+        if let Some(sample) = news.sample {
+            self.report_gaps(cx, sample);
+        }
+        Some(news.routine)
+    }
+
+    /// Tells the fleet of a whole answer.
+    pub fn report_success(&mut self, cx: &mut Context<'_>) {
+        let Some(answer) = &mut self.answer else { return };
+        let generation_ms = to_ms(cx.now - answer.times().first_token.unwrap_or(self.asked));
+        let reported = answer.reader().usage().input;
+        if let Some(sample) = answer.last_sample() {
+            self.report_gaps(cx, sample);
+        }
+        let (first_token, judged) = (self.first_token(cx), self.judged);
+        self.report(cx, Report::Completed { generation_ms, first_token, judged });
+        if let Some((reported, facts)) = reported.zip(cx.request.facts()) {
+            self.report(cx, Report::Usage { estimated: facts.input_tokens, reported });
+        }
+    }
+
+    /// Tells the fleet what a fault says about the backend. A retry may be about to look.
+    pub fn report_fault(&self, cx: &mut Context<'_>, fault: &Fault) {
+        let is_loading = fault.cause() == Some(Cause::Loading);
+        if let Some(head) = self.answer().map(Answer::head)
+            && let (503, Some(wait), false) = (head.status, head.retry_after, is_loading)
+        {
+            self.report(cx, Report::Throttled(wait));
+        }
+        if fault.side() == Side::Backend {
+            let mid_stream = self.answer().is_some_and(Answer::has_first_token);
+            self.report(cx, Report::Failed { mid_stream });
+        }
+        if !matches!(fault, Fault::Upstream(Cause::Proxy) | Fault::TotalTimeout { .. }) {
+            cx.fleet.set_loading(cx.now, self.placement.backend, is_loading);
+        }
+        cx.fleet.publish();
+    }
+
+    pub fn report(&self, cx: &mut Context<'_>, report: Report) {
+        if !self.muted {
+            let Placement { backend, ref rule, dispatched, .. } = self.placement;
+            // The draw is random, and so tells this attempt from others as well.
+            let stream = (cx.request.share_draw() * f64::from(u32::MAX)) as u32;
+            let by = SampleSource { stream, client: cx.request.head().client, dispatched };
+            cx.fleet.report(cx.now, backend, rule, by, report);
+        }
+    }
+
+    fn report_gaps(&mut self, cx: &mut Context<'_>, sample: Sample) {
+        let first = !core::mem::replace(&mut self.judged, true);
+        let first_token = if first { self.first_token(cx) } else { None };
+        self.report(cx, Report::Gaps { sample, first, first_token });
+    }
+
+    /// The wait for the first token, if it has come and says something about the backend's load.
+    fn first_token(&self, cx: &Context<'_>) -> Option<FirstToken> {
+        let answer = self.answer()?;
+        let ms = to_ms(answer.times().first_token? - self.asked);
+        let is_fair = answer.has_events() && self.is_warm(cx);
+        is_fair.then(|| FirstToken { ms, input_tokens: cx.request.estimated_input() })
+    }
+
+    /// Whether no model load is part of the wait for the first token.
+    fn is_warm(&self, cx: &Context<'_>) -> bool {
+        !self.placement.cold && cx.past.awaits_model_since.is_none()
+    }
+}

@@ -1,0 +1,207 @@
+//! From admission to dispatch: the back-off, the wait for a model, and the queue for a slot.
+
+use core::time::Duration;
+
+use super::Context;
+use super::fault::Fault;
+use super::placement::{self, Choices, Placement};
+use crate::config::BackendId;
+use crate::names::{Choice, Class};
+use crate::policy::routing::{Candidate, Plan};
+use crate::store::ledger::{Admitted, Claim, QueueLimits, Slot};
+use crate::time::Instant;
+
+/// How often a waiter looks whether health has changed its choices.
+const REPLAN: Duration = Duration::from_millis(50);
+
+/// How an attempt spent its time before dispatch.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Waits {
+    pub backoff: Duration,
+    pub model: Duration,
+    pub slot: Duration,
+    /// When it first had to wait for a model.
+    pub model_since: Option<Instant>,
+    /// The backend that it waited for last.
+    pub backend: Option<BackendId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wait {
+    Backoff,
+    Model,
+    Slot,
+}
+
+/// What a look has come to.
+pub enum Turn {
+    Stay,
+    Go(Placement),
+    GiveUp(Fault),
+}
+
+pub struct Waiting {
+    attempt: u32,
+    /// It is its call's first attempt, which earns retry budget.
+    is_new_call: bool,
+    /// Not if the proxy cannot keep the request's body.
+    can_wait: bool,
+    on: Option<(Wait, Instant)>,
+    waits: Waits,
+    next_look: Instant,
+    choices: Choices,
+    /// What the ledger has on record for this attempt.
+    claim: Option<Claim>,
+    /// It has made a claim before, and so has been counted and let into the queue.
+    has_claimed: bool,
+}
+
+/// When the wait for a backend's model runs out: by its clock, or by the call's if that is earlier,
+/// as when the backend keeps starting over.
+pub fn model_due(
+    cx: &Context<'_>,
+    backend: Option<BackendId>,
+    own_since: Option<Instant>,
+) -> Instant {
+    let loading_since = backend.and_then(|id| cx.fleet.backend(id)?.loading_since(cx.now));
+    let starts = [loading_since, cx.past.awaits_model_since, own_since];
+    starts.into_iter().flatten().min().unwrap_or(cx.now) + cx.request.rule().deadlines.model_load
+}
+
+impl Waiting {
+    pub fn new(attempt: u32, is_new_call: bool) -> Self {
+        Self {
+            attempt,
+            is_new_call,
+            can_wait: true,
+            on: None,
+            waits: Waits::default(),
+            next_look: Instant::default(),
+            choices: Choices { plan: Plan::default(), home: None },
+            claim: None,
+            has_claimed: false,
+        }
+    }
+
+    /// From now on, a look ends the wait one way or the other.
+    pub fn hurry(&mut self) {
+        self.can_wait = false;
+    }
+
+    pub fn next_look(&self) -> Instant {
+        self.next_look
+    }
+
+    /// The waits until the last look.
+    pub fn waits(&self) -> &Waits {
+        &self.waits
+    }
+
+    pub fn look(&mut self, cx: &mut Context<'_>) -> Turn {
+        let (now, rule) = (cx.now, cx.request.rule());
+        if let Some(fault) = out_of_time(cx) {
+            return Turn::GiveUp(fault);
+        }
+        if now < cx.past.not_before && self.can_wait {
+            self.switch(now, Some(Wait::Backoff));
+            self.next_look = cx.past.not_before;
+            return Turn::Stay;
+        }
+        self.choices = placement::choices(cx);
+        let plan = &mut self.choices.plan;
+        match (plan.probe, plan.awaits) {
+            (Some(id), _) if cx.fleet.take_probe(now, id, rule) => {
+                plan.put_first(id, Choice::Probe)
+            }
+            // Send it anyway: it cannot wait for the load, and the model may be up by now.
+            (_, Some(id)) if !self.can_wait => plan.put_first(id, Choice::Probe),
+            _ => {}
+        }
+        let (due, expiry) = match (plan.candidates.first().copied(), plan.awaits) {
+            (Some(best), _) => {
+                self.switch(now, Some(Wait::Slot));
+                self.waits.backend = Some(best.id);
+                let limit = rule.deadlines.queue;
+                (now + limit.saturating_sub(self.waits.slot), Fault::QueueTimeout(limit))
+            }
+            (None, loading) => {
+                self.switch(now, Some(Wait::Model));
+                self.waits.backend = loading;
+                self.waits.model_since.get_or_insert(now);
+                let due = model_due(cx, loading, self.waits.model_since);
+                (due, Fault::ModelLoadTimeout(rule.deadlines.model_load))
+            }
+        };
+        if now >= due {
+            return Turn::GiveUp(expiry);
+        }
+        self.next_look = due.min(now + REPLAN);
+        match self.claim(cx) {
+            Admitted::Now(slot) => self.go(cx, slot),
+            Admitted::Queued if self.can_wait => Turn::Stay,
+            Admitted::Queued | Admitted::Full => Turn::GiveUp(Fault::QueueFull),
+        }
+    }
+
+    /// A slot has come. It often comes free because its backend has just failed, so the waiter takes
+    /// it only if it would still choose that backend.
+    pub fn take_slot(&mut self, cx: &mut Context<'_>, slot: Slot) -> Turn {
+        self.claim = None;
+        let id = cx.fleet.backend_with_key(slot.backend);
+        let is_there = |candidate: &Candidate| Some(candidate.id) == id;
+        let mut asked_for = self.choices.plan.candidates.iter();
+        let still_chosen = asked_for.any(|it| is_there(it) && it.choice == Choice::Probe) || {
+            let latest = placement::choices(cx);
+            self.choices.home = latest.home;
+            latest.plan.candidates.iter().any(is_there)
+        };
+        if still_chosen && out_of_time(cx).is_none() {
+            return self.go(cx, slot);
+        }
+        cx.fleet.release(cx.now, self.attempt, Some(slot));
+        self.look(cx)
+    }
+
+    /// Leaves the queue, and gives the waits in full.
+    pub fn finish(&mut self, cx: &mut Context<'_>) -> Waits {
+        if self.claim.take().is_some() {
+            cx.fleet.release(cx.now, self.attempt, None);
+        }
+        self.switch(cx.now, None);
+        self.waits
+    }
+
+    fn go(&self, cx: &Context<'_>, slot: Slot) -> Turn {
+        let id = cx.fleet.backend_with_key(slot.backend).unwrap_or_default();
+        Turn::Go(placement::place(cx, id, slot, placement::reason(cx, &self.choices, id)))
+    }
+
+    fn claim(&mut self, cx: &mut Context<'_>) -> Admitted {
+        let claim = placement::claim(cx, self.attempt, &self.choices.plan.candidates);
+        if self.claim.as_ref() == Some(&claim) {
+            return Admitted::Queued;
+        }
+        let is_first = !core::mem::replace(&mut self.has_claimed, true);
+        let admission = &cx.request.rule().admission;
+        let all = if is_first { admission.max_queued } else { u32::MAX };
+        let class = if claim.class == Class::Batch { admission.batch_part(all) } else { all };
+        let queue = QueueLimits { all, class };
+        let admitted = cx.fleet.claim(cx.now, &claim, queue, is_first && self.is_new_call);
+        self.claim = (admitted == Admitted::Queued).then_some(claim);
+        admitted
+    }
+
+    fn switch(&mut self, now: Instant, to: Option<Wait>) {
+        match core::mem::replace(&mut self.on, to.map(|wait| (wait, now))) {
+            Some((Wait::Backoff, since)) => self.waits.backoff += now - since,
+            Some((Wait::Model, since)) => self.waits.model += now - since,
+            Some((Wait::Slot, since)) => self.waits.slot += now - since,
+            None => {}
+        }
+    }
+}
+
+fn out_of_time(cx: &Context<'_>) -> Option<Fault> {
+    let limit = cx.request.total();
+    (cx.now >= cx.total_due()).then_some(Fault::TotalTimeout { limit, backend_silent: false })
+}

@@ -1,0 +1,91 @@
+//! A call's history: when it arrived, and what its attempts have tried. Only this file writes it.
+//!
+//! Each retry is a new pass through the filter, so the history travels through shared data.
+
+use core::time::Duration;
+
+use super::next_attempt::Next;
+use crate::names::Verdict;
+use crate::request::stamp::Stamp;
+use crate::store::Namespace;
+use crate::store::calls::{self, CallRecord};
+use crate::time::Instant;
+
+pub struct History {
+    /// `None` without a front hop, and so without retries.
+    stamp: Option<Stamp>,
+    record: CallRecord,
+    is_guessed: bool,
+}
+
+impl History {
+    pub fn load(namespace: &Namespace, stamp: Option<Stamp>, now: Instant, unix_ms: u64) -> Self {
+        let Some(retry) = stamp.filter(|stamp| stamp.attempt > 1) else {
+            let record = CallRecord { arrived: now, ..CallRecord::default() };
+            return Self { stamp, record, is_guessed: false };
+        };
+        let found = calls::take(namespace, retry.call);
+        let is_guessed = found.is_none();
+        let record = found.unwrap_or_else(|| {
+            let spent_ms = retry.start_unix_ms.map_or(0, |start| unix_ms.saturating_sub(start));
+            let arrived = now.minus(Duration::from_millis(spent_ms));
+            let failed = retry.attempt - 1;
+            CallRecord { arrived, failed, failed_over: true, ..CallRecord::default() }
+        });
+        Self { stamp, record, is_guessed }
+    }
+
+    pub fn record(&self) -> &CallRecord {
+        &self.record
+    }
+
+    pub fn has_front_hop(&self) -> bool {
+        self.stamp.is_some()
+    }
+
+    /// Whether earlier attempts left no record, so that only the front hop's stamp tells of them.
+    pub fn is_guessed(&self) -> bool {
+        self.is_guessed
+    }
+
+    /// Why this pass should not have come, if it should not. Envoy marks some failures for a retry
+    /// by itself, and a front hop may try more often than it was asked to.
+    pub fn verdict_against_retry(&self, max_attempts: u32) -> Option<Verdict> {
+        let spent = (self.record.failed >= max_attempts).then_some(Verdict::MaxAttempts);
+        self.record.verdict.or(spent).filter(|verdict| !verdict.retries())
+    }
+
+    pub fn note_model_wait(&mut self, since: Instant) {
+        self.record.awaits_model_since.get_or_insert(since);
+    }
+
+    pub fn add_failure(&mut self, now: Instant, next: &Next) {
+        let (record, decision) = (&mut self.record, next.decision);
+        for target in &next.targets {
+            let key = target.view.key;
+            if target.tried && !record.has_tried(key) {
+                record.tried.push(key.into());
+            }
+            if target.barred && !record.bars(key) {
+                record.barred.push(key.into());
+            }
+        }
+        let chosen = next.targets.iter().find(|target| Some(target.view.id) == decision.next);
+        record.next = chosen.map(|target| target.view.key.into());
+        record.verdict = Some(decision.verdict);
+        record.not_before = now + decision.wait;
+        record.failed_over |= decision.verdict == Verdict::Failover;
+        if decision.verdict == Verdict::AwaitModel {
+            self.note_model_wait(now);
+        } else {
+            record.failed += 1;
+        }
+    }
+
+    /// Leaves the history for the call's next pass.
+    pub fn save(&self, namespace: &Namespace, now: Instant) {
+        if let Some(stamp) = self.stamp {
+            calls::leave(namespace, now, stamp.call, &self.record);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Asks the retry policy what is to follow a failed attempt, with snapshots of the call and the fleet.
+
+use crate::attempt::Context;
+use crate::attempt::fault::Fault;
+use crate::attempt::life::Attempt;
+use crate::config::{BackendId, Retry};
+use crate::names::Verdict;
+use crate::policy::retry::{self, Case, Cure, Decision, Target};
+use crate::policy::routing::View;
+
+/// What is to follow, and the backends that were considered.
+pub struct Next {
+    pub decision: Decision,
+    pub targets: Vec<Target>,
+}
+
+impl From<Verdict> for Next {
+    fn from(verdict: Verdict) -> Self {
+        Self { decision: verdict.into(), targets: Vec::new() }
+    }
+}
+
+/// How a retry that is not exempt from the retry budget gets paid for.
+#[derive(Clone, Copy)]
+pub enum Payment {
+    FromBudget,
+    /// The retry will not really happen.
+    Waived,
+    /// Only an exempt retry will do.
+    Refused,
+}
+
+/// What the call allows.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// The client has seen some of the failed attempt.
+    pub committed: bool,
+    pub has_front_hop: bool,
+    pub payment: Payment,
+}
+
+/// Also gives the fault to tell the client of, which is another if the wait for a model has run out
+/// with this one.
+pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms) -> (Next, Fault) {
+    if terms.committed {
+        return (Verdict::Committed.into(), fault);
+    }
+    if matches!(fault, Fault::TotalTimeout { .. }) {
+        return (Verdict::DoesNotFit.into(), fault);
+    }
+    let is_loading = fault.cure() == Cure::LoadedModel;
+    let may_await_model = is_loading && !failed.has_outwaited_model(cx);
+    let next = decide(cx, failed, fault.cure(), may_await_model, terms);
+    if is_loading && !may_await_model && !next.decision.verdict.retries() {
+        return (next, Fault::ModelLoadTimeout(cx.request.rule().deadlines.model_load));
+    }
+    (next, fault)
+}
+
+/// The verdict if the attempt missed its first token now, without drawing on the retry budget.
+pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: bool) -> Verdict {
+    let terms = Terms { committed: false, has_front_hop, payment: Payment::Refused };
+    decide(cx, attempt, Cure::FasterBackend, false, terms).decision.verdict
+}
+
+fn decide(
+    cx: &mut Context<'_>,
+    failed: &Attempt,
+    cure: Cure,
+    may_await_model: bool,
+    terms: Terms,
+) -> Next {
+    let written = cx.request.rule().retry;
+    let settings = if terms.has_front_hop { written } else { Retry { max_attempts: 1, ..written } };
+    let views = cx.fleet.survey(cx.now, cx.request);
+    let targets: Vec<_> = views.into_iter().filter_map(|it| target(cx, failed, cure, it)).collect();
+    let case = Case {
+        cure,
+        retry_after: failed.answer().and_then(|answer| answer.head().retry_after),
+        failed: cx.past.failed + 1,
+        failed_over: cx.past.failed_over,
+        remaining: cx.total_due() - cx.now,
+        may_await_model,
+        jitter: cx.random.f64(),
+    };
+    let pay = || match terms.payment {
+        Payment::FromBudget => cx.fleet.spend_retry(cx.now, settings.budget_ratio),
+        Payment::Waived => true,
+        Payment::Refused => false,
+    };
+    Next { decision: retry::decide(&settings, &case, &targets, pay), targets }
+}
+
+fn target(cx: &mut Context<'_>, failed: &Attempt, cure: Cure, view: View) -> Option<Target> {
+    let has_slot = cx.fleet.has_slot(cx.now, view.id);
+    let (backend, rule) = (cx.fleet.backend(view.id)?, cx.request.rule());
+    let same = Some(view.id) == failed.backend();
+    let model_on = |id: Option<BackendId>| {
+        id.and_then(|id| cx.fleet.backend(id)?.settings().model.as_deref()).or(cx.request.model())
+    };
+    let would_fail_again = match cure {
+        Cure::OtherModel => model_on(Some(view.id)) == model_on(failed.backend()),
+        // Real servers finish an abandoned prefill, so a second would only wait behind it.
+        Cure::FasterBackend => same,
+        _ => same && failed.answer().is_some_and(|answer| answer.head().declines_retry),
+    };
+    let (health, estimate) = (backend.health_under(rule), cx.request.estimated_input());
+    let own_first_token = backend.settings().first_token;
+    Some(Target {
+        view,
+        same,
+        tried: same || cx.past.has_tried(view.key),
+        barred: would_fail_again || cx.past.bars(view.key),
+        has_slot,
+        first_token_limit: rule.deadlines.first_token_for(failed.input_tokens(), own_first_token),
+        first_token_ms: health.and_then(|it| it.expected_first_token_ms(cx.now, estimate)),
+        generation_ms: health.and_then(|it| it.generation_ms()),
+    })
+}

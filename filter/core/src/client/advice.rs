@@ -1,0 +1,54 @@
+//! Who is to try again after an error: the front hop, or nobody. With no advice, the client may.
+
+use crate::names::{Outcome, Verdict, header};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Advice {
+    /// The retry mark, and the status that stands for it where one is configured.
+    FrontHopRetries { outcome: Outcome, status: Option<u16> },
+    /// The official clients obey this, so that their retries do not multiply the filter's.
+    DoNotRetry,
+}
+
+/// What is known of a failed attempt.
+#[derive(Clone, Copy)]
+pub struct Failed {
+    pub outcome: Outcome,
+    pub verdict: Option<Verdict>,
+    pub attempts: u32,
+    /// The backend has said when to try again.
+    pub has_retry_after: bool,
+}
+
+impl Advice {
+    pub fn after(failed: Failed, mark_status: Option<u16>) -> Option<Self> {
+        let Failed { outcome, verdict, attempts, has_retry_after } = failed;
+        if verdict.is_some_and(Verdict::retries) {
+            return Some(Self::FrontHopRetries { outcome, status: mark_status });
+        }
+        let futile = match (outcome, verdict) {
+            (Outcome::TotalTimeout | Outcome::ModelLoadTimeout, _) => true,
+            _ if has_retry_after => false,
+            (_, Some(Verdict::DoesNotFit | Verdict::BudgetExhausted | Verdict::NoBackend)) => true,
+            // Where the filter cannot retry, the client's own retry is the only one there is.
+            (_, Some(Verdict::MaxAttempts)) => attempts > 1,
+            _ => false,
+        };
+        futile.then_some(Self::DoNotRetry)
+    }
+
+    pub fn header(self) -> (&'static str, String) {
+        match self {
+            Self::FrontHopRetries { outcome, .. } => (header::RETRY, outcome.to_string()),
+            Self::DoNotRetry => (header::SHOULD_RETRY, "false".into()),
+        }
+    }
+
+    /// The status that takes the place of the response's own.
+    pub fn status(self) -> Option<u16> {
+        match self {
+            Self::FrontHopRetries { status, .. } => status,
+            Self::DoNotRetry => None,
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What the client has seen. Only this module makes a commit, a reply or a cut.
+//!
+//! Until the commit point the client has seen nothing, so the filter can answer in the backend's
+//! place, or have the call retried. After it, a response can only be passed on or cut.
+
+mod action;
+pub(crate) mod advice;
+pub(crate) mod labels;
+mod messages;
+
+pub use action::{Action, Change, Reply};
+
+use core::time::Duration;
+
+use self::advice::Advice;
+use self::labels::Labels;
+use crate::attempt::answer::Answer;
+use crate::attempt::fault::Fault;
+use crate::config::Config;
+use crate::headers::Headers;
+use crate::names::header;
+use crate::request::Request;
+use crate::time::Instant;
+use crate::wire::{Api, Failure};
+
+/// How long an error's body is waited for, to tell what kind of error it is.
+const ERROR_BODY: Duration = Duration::from_secs(1);
+
+/// The part of a client's read timeout for which its response may be held.
+const OF_READ_TIMEOUT: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Seen {
+    #[default]
+    Nothing,
+    /// Still nothing: a response is kept back, and `room` more bytes of it can be.
+    Held { room: usize },
+    /// The backend's headers.
+    Committed,
+    /// An error of the filter's, or of Envoy's.
+    Error,
+}
+
+#[derive(Default)]
+pub(crate) struct Client {
+    seen: Seen,
+}
+
+/// The changes that keep a backend, LLM or not, from asking the front hop for a retry.
+pub fn strip_mark(config: &Config, headers: &Headers) -> Vec<Change> {
+    let mark = headers.get(header::RETRY).map(|_| Change::Remove(header::RETRY));
+    let status = config.mark_status.filter(|&mark| headers.number(":status") == Some(mark));
+    mark.into_iter().chain(status.map(|_| Change::Set(":status", "502".into()))).collect()
+}
+
+/// When a held response must be let go, in a call that arrived at `since`.
+pub(crate) fn hold_due(request: &Request, since: Instant, answer: &Answer) -> Instant {
+    if answer.has_error_status() {
+        return answer.times().headers + ERROR_BODY;
+    }
+    let patience = request.head().read_timeout.map(|timeout| timeout.mul_f64(OF_READ_TIMEOUT));
+    since + request.rule().deadlines.hold.min(patience.unwrap_or(Duration::MAX))
+}
+
+impl Client {
+    pub fn is_held(&self) -> bool {
+        matches!(self.seen, Seen::Held { .. })
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.seen == Seen::Committed
+    }
+
+    /// Keeps the response back, until more than `room` bytes of its body have come.
+    pub fn hold(&mut self, room: usize) {
+        self.seen = Seen::Held { room };
+    }
+
+    /// Counts bytes of a held body. Says whether the proxy can keep them too.
+    pub fn keep(&mut self, bytes: usize) -> bool {
+        let Seen::Held { room } = &mut self.seen else { return false };
+        let fits = bytes <= *room;
+        *room = room.saturating_sub(bytes);
+        fits
+    }
+
+    /// Envoy has dropped headers that had been let go, but not sent yet.
+    pub fn lose_headers(&mut self) {
+        self.seen = Seen::Nothing;
+    }
+
+    /// Lets the backend's response go. `may_add_event` says that it may get an error event later.
+    pub fn commit(
+        &mut self,
+        answer: &Answer,
+        labels: &Labels<'_>,
+        advice: Option<Advice>,
+        may_add_event: bool,
+    ) -> Action {
+        self.seen = Seen::Committed;
+        let mut changes = Vec::with_capacity(4);
+        if let Some(advice) = advice {
+            let (name, value) = advice.header();
+            changes.push(Change::Set(name, value));
+            changes.extend(advice.status().map(|it| Change::Set(":status", it.to_string())));
+        }
+        // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
+        for (name, value) in labels.headers() {
+            let adds = !answer.head().has_our_labels || name == "server-timing";
+            changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
+        }
+        if may_add_event && answer.head().has_length {
+            changes.push(Change::Remove("content-length"));
+        }
+        Action::Commit(changes)
+    }
+
+    /// Lets a reply of Envoy's own go as it is.
+    pub fn pass_envoy_reply(&mut self) -> Action {
+        self.seen = Seen::Error;
+        Action::Commit(Vec::new())
+    }
+
+    /// Answers with an error in the client's own dialect. Also gives the error's status, which the
+    /// reply has unless it is marked for a retry.
+    pub fn reply(
+        &mut self,
+        dialect: Api,
+        fault: &Fault,
+        labels: &Labels<'_>,
+        advice: Option<Advice>,
+    ) -> (Action, u16) {
+        self.seen = Seen::Error;
+        let (status, message) = messages::explain(fault, labels.backend);
+        let mut headers = labels.headers();
+        headers.push((header::REASON, fault.outcome().to_string()));
+        headers.extend(advice.map(Advice::header));
+        if status == 429 {
+            headers.push(("retry-after", "1".into()));
+        }
+        let body =
+            dialect.error_body(&Failure { status, reason: fault.outcome(), message: &message });
+        let sent_status = advice.and_then(Advice::status).unwrap_or(status);
+        (Action::Reply(Reply { status: sent_status, headers, body }), status)
+    }
+
+    /// Ends a committed response, with an error event if there is a stream `open_to_event`.
+    pub fn cut(
+        &mut self,
+        fault: &Fault,
+        backend: Option<&str>,
+        open_to_event: Option<&Answer>,
+    ) -> Action {
+        self.seen = Seen::Error;
+        let (status, message) = messages::explain(fault, backend);
+        let failure = Failure { status, reason: fault.outcome(), message: &message };
+        Action::Cut(open_to_event.and_then(|answer| answer.reader().error_event(&failure)))
+    }
+
+    /// Ends a response that has said all there is to say, but that the backend has left open.
+    pub fn close(&self) -> Action {
+        Action::Cut(None)
+    }
+}

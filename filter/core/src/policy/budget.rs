@@ -1,0 +1,33 @@
+//! Keeps retries to a share of recent calls, so that they cannot multiply the load of an outage.
+
+use core::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::recent::RecentCounts;
+use crate::time::Instant;
+
+/// What "recent" means: the weight of a call or a retry halves in about seven seconds.
+const MEMORY: Duration = Duration::from_secs(10);
+
+/// Recent retries that are allowed however little traffic there is.
+const FLOOR: f64 = 5.0;
+
+/// Recent calls, and their retries.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Budget(RecentCounts<f64>);
+
+impl Budget {
+    pub fn earn(&mut self, now: Instant) {
+        self.0.age(now, MEMORY).add_to_whole();
+    }
+
+    pub fn spend(&mut self, now: Instant, ratio: f64) -> bool {
+        let counts = self.0.age(now, MEMORY);
+        let allowed = counts.part() + 1.0 <= counts.whole() * ratio + FLOOR;
+        if allowed {
+            counts.add_to_part();
+        }
+        allowed
+    }
+}

@@ -1,0 +1,5 @@
+//! The decisions: pure functions over snapshots, with no state, clock or randomness of their own.
+
+pub mod budget;
+pub mod retry;
+pub mod routing;

@@ -1,0 +1,173 @@
+//! Ranks backends for an attempt. Health alone refuses nothing: some backend always serves.
+
+use core::time::Duration;
+
+use crate::config::BackendId;
+use crate::names::{Choice, Signal};
+use crate::store::calls::CallRecord;
+use crate::store::keys::BackendKey;
+
+/// A backend as one request sees it now.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct View {
+    pub id: BackendId,
+    pub key: BackendKey,
+    pub preferred: bool,
+    /// Why it should not get this request. `None` is healthy.
+    pub trouble: Option<Signal>,
+    /// It is on its way back, and this request is part of its share.
+    pub returning: bool,
+    pub probe_is_due: bool,
+    pub paused_for: Duration,
+    /// It has been loading for longer than `model_load`.
+    pub load_expired: bool,
+    /// It is loading, and a request with nowhere else to go may ask again.
+    pub poll_is_due: bool,
+    /// The largest ratio of a timing signal to its limit.
+    pub excess: f64,
+    /// Recent figures: how long a short answer takes, and the first token.
+    pub typical_answer_ms: Option<f64>,
+    pub first_token_ms: Option<f64>,
+}
+
+impl View {
+    /// It answers, though badly.
+    pub fn is_slow(&self) -> bool {
+        matches!(self.trouble, Some(Signal::Cv | Signal::MeanGap | Signal::FirstToken))
+    }
+
+    pub fn is(&self, signal: Signal) -> bool {
+        self.trouble == Some(signal)
+    }
+
+    fn is_worse_than(&self, other: &Self) -> bool {
+        self.typical_answer_ms.zip(other.typical_answer_ms).is_some_and(|(own, other)| own > other)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    pub id: BackendId,
+    /// The lowest tier with a free slot serves.
+    pub tier: u16,
+    pub choice: Choice,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// A backend to test with this request, if no other request takes the turn first.
+    pub probe: Option<BackendId>,
+    pub candidates: Vec<Candidate>,
+    /// With no candidates: the backend whose model is awaited.
+    pub awaits: Option<BackendId>,
+}
+
+impl Plan {
+    /// The filter does not route, so there is one way to go.
+    pub fn envoy_route(id: BackendId) -> Self {
+        let only = Candidate { id, tier: 1, choice: Choice::EnvoyRoute };
+        Self { candidates: vec![only], ..Self::default() }
+    }
+
+    /// Puts a backend before all others, wherever it stood.
+    pub fn put_first(&mut self, id: BackendId, choice: Choice) {
+        self.candidates.retain(|candidate| candidate.id != id);
+        self.candidates.insert(0, Candidate { id, tier: 0, choice });
+    }
+
+    fn then(&mut self, id: BackendId, choice: Choice) {
+        let tier = self.candidates.last().map_or(1, |last| last.tier + 1);
+        self.candidates.push(Candidate { id, tier, choice });
+    }
+}
+
+/// Puts the fallbacks that have a recent first token in its order. The rest keep their places.
+pub fn rank_fallbacks(views: &mut [View]) {
+    let is_measured = |view: &View| !view.preferred && view.first_token_ms.is_some();
+    let first_token_ms = |view: &View| view.first_token_ms.unwrap_or(0.0);
+    let mut ranked: Vec<View> = views.iter().copied().filter(is_measured).collect();
+    ranked.sort_by(|one, other| first_token_ms(one).total_cmp(&first_token_ms(other)));
+    let places = views.iter_mut().filter(|view| is_measured(view));
+    places.zip(ranked).for_each(|(place, view)| *place = view);
+}
+
+/// The plan for a call that may have failed before. `views` is ordered as for [`plan`].
+pub fn plan_after(past: &CallRecord, mut views: Vec<View>) -> Plan {
+    let allowed = |view: &View| !past.bars(view.key);
+    if views.iter().any(|view| allowed(view) && !view.is(Signal::Drained)) {
+        views.retain(allowed);
+    }
+    let mut plan = plan(&views);
+    if past.failed == 0 || plan.awaits.is_some() {
+        return plan;
+    }
+    let serves = |view: &&View| !view.is(Signal::Drained) && !view.is(Signal::Loading);
+    if let Some(next) = views.iter().filter(serves).find(|view| past.goes_next_to(view.key)) {
+        // A retry goes where its verdict said. If that backend is full, it may go to one that the
+        // call has not tried, but never back to one that it has.
+        let untried = |id| views.iter().any(|view| view.id == id && !past.has_tried(view.key));
+        plan.candidates.retain(|candidate| untried(candidate.id));
+        plan.put_first(next.id, Choice::Retry);
+    } else if let (None, [first, _, ..]) = (past.verdict, &mut *plan.candidates) {
+        // The call's record was lost. The backend that looks best has most likely just failed it.
+        first.tier = u16::MAX;
+    }
+    plan.candidates.iter_mut().for_each(|candidate| candidate.choice = Choice::Retry);
+    // A call that has lost time already is not used to test a backend.
+    Plan { probe: None, ..plan }
+}
+
+/// `views` has the preferred backends first, then the fallbacks in their rank.
+pub fn plan(views: &[View]) -> Plan {
+    let in_service = || views.iter().filter(|view| !view.is(Signal::Drained));
+    let healthy_choice =
+        |view: &View, usual| if view.returning { Choice::Returning } else { usual };
+    let mut plan = Plan::default();
+    for view in in_service().filter(|view| view.preferred && view.trouble.is_none()) {
+        let choice = healthy_choice(view, Choice::Preferred);
+        plan.candidates.push(Candidate { id: view.id, tier: 1, choice });
+    }
+    let at_home = !plan.candidates.is_empty();
+
+    // The backend that traffic would leave. A fallback that is known to be worse comes after it.
+    let home = in_service().find(|view| !at_home && view.preferred && view.is_slow());
+    let is_worse =
+        |view: &View| !view.preferred && home.is_some_and(|home| view.is_worse_than(home));
+    let mut rest = Vec::new();
+    for view in in_service().filter(|view| !view.is(Signal::Loading)) {
+        if view.trouble.is_some() || is_worse(view) {
+            rest.push(view);
+        } else if !view.preferred {
+            plan.then(view.id, healthy_choice(view, Choice::Fallback));
+        }
+    }
+    let order = |view: &View| (view.is(Signal::Failures), view.paused_for, is_worse(view));
+    rest.sort_by(|one, other| {
+        order(one).cmp(&order(other)).then(one.excess.total_cmp(&other.excess))
+    });
+    // A slow backend takes what has no room elsewhere. One that fails or throttles does not.
+    for view in rest.iter().filter(|view| view.trouble.is_none() || view.is_slow()) {
+        plan.then(
+            view.id,
+            if view.trouble.is_none() { Choice::Fallback } else { Choice::LeastBad },
+        );
+    }
+
+    if plan.candidates.is_empty() {
+        let loading = || in_service().filter(|view| view.is(Signal::Loading));
+        let awaited = loading().find(|view| !view.load_expired);
+        match (awaited, rest.first()) {
+            (None, Some(least_bad)) => plan.then(least_bad.id, Choice::LeastBad),
+            _ => {
+                plan.awaits = awaited.or_else(|| loading().next()).map(|view| view.id);
+                plan.probe = loading().find(|view| view.poll_is_due).map(|view| view.id);
+            }
+        }
+    }
+    // A fallback is only tested while it is needed, and a backend that serves anyway needs no test.
+    let first = plan.candidates.first().map(|candidate| candidate.id);
+    let mut due = in_service().filter(|view| view.probe_is_due && view.paused_for.is_zero());
+    let tested = due.find(|view| (view.preferred || !at_home) && Some(view.id) != first);
+    plan.probe = plan.probe.or(tested.map(|view| view.id));
+    plan
+}

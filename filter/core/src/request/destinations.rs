@@ -1,0 +1,106 @@
+//! The backends that one request may go to: its rule's, as the caller's directive arranges them.
+
+use serde::Deserialize;
+
+use crate::config::{BackendId, Config, Rule};
+use crate::headers::label;
+use crate::names::header;
+
+const LONGEST_DIRECTIVE: usize = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Destinations {
+    prefer: Vec<BackendId>,
+    fallback: Vec<BackendId>,
+    max_cv: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Directive {
+    prefer: Option<Vec<String>>,
+    fallback: Option<Vec<String>>,
+    max_observed_cv: Option<f64>,
+    routing: Option<Box<Directive>>,
+}
+
+impl Destinations {
+    /// The rule's backends, as the caller's directive rearranges them where that is allowed.
+    pub fn new(config: &Config, rule: &Rule, directive: Option<&[u8]>) -> Result<Self, String> {
+        let routing = &rule.routing;
+        let own = Self {
+            prefer: routing.prefer.clone(),
+            fallback: routing.fallback.clone(),
+            max_cv: None,
+        };
+        match directive {
+            Some(json) if routing.allow_client_directive => {
+                own.directed(config, json).map_err(|why| format!("{}: {why}", header::ROUTING))
+            }
+            _ => Ok(own),
+        }
+    }
+
+    /// Whether the filter chooses the backend. If not, Envoy's route does.
+    pub fn are_routed(&self) -> bool {
+        !self.prefer.is_empty()
+    }
+
+    pub fn prefers(&self, id: BackendId) -> bool {
+        self.prefer.contains(&id)
+    }
+
+    pub fn is_fallback(&self, id: BackendId) -> bool {
+        self.fallback.contains(&id)
+    }
+
+    /// The caller's own CV limit.
+    pub fn max_cv(&self) -> Option<f64> {
+        self.max_cv
+    }
+
+    /// The preferred backends, then the fallbacks.
+    pub fn all(&self) -> impl Iterator<Item = BackendId> + '_ {
+        self.prefer.iter().chain(&self.fallback).copied()
+    }
+
+    fn directed(self, config: &Config, json: &[u8]) -> Result<Self, String> {
+        if json.len() > LONGEST_DIRECTIVE || !json.trim_ascii().starts_with(b"{") {
+            return Err("expected a JSON object of at most 4 KiB".into());
+        }
+        let directive = match serde_json::from_slice(json).map_err(|error| error.to_string())? {
+            Directive {
+                routing: Some(inner),
+                prefer: None,
+                fallback: None,
+                max_observed_cv: None,
+            } => *inner,
+            bare => bare,
+        };
+        if directive.routing.is_some() {
+            return Err("expected the keys either bare or inside one `routing`".into());
+        }
+        if directive.max_observed_cv.is_some_and(|cv| cv <= 0.0) {
+            return Err("expected `max_observed_cv` to be more than 0".into());
+        }
+        let id = |name: &String| {
+            let id = config.backend_named(name).filter(|id| self.all().any(|own| own == *id));
+            id.ok_or_else(|| format!("`{}` is not a backend of this route", label(name.as_bytes())))
+        };
+        let ids = |names: Option<Vec<String>>| {
+            names.map(|names| names.iter().map(id).collect::<Result<Vec<_>, _>>()).transpose()
+        };
+        let (prefer, fallback) = (ids(directive.prefer)?, ids(directive.fallback)?);
+        let prefer = prefer.unwrap_or_else(|| self.prefer.clone());
+        let mut fallback = fallback.unwrap_or_else(|| self.all().collect());
+        fallback.retain(|id| !prefer.contains(id));
+        let directed = Self { prefer, fallback, max_cv: directive.max_observed_cv };
+        let serves =
+            |id| config.backends.get(id).is_some_and(|it: &crate::config::Backend| !it.drain);
+        let routes = !self.prefer.is_empty();
+        if routes && (directed.prefer.is_empty() || !directed.all().any(serves)) {
+            return Err("expected `prefer` to name a backend that is in service".into());
+        }
+        Ok(directed)
+    }
+}

@@ -1,0 +1,152 @@
+//! What the client has asked for, and the rule that applies to it.
+//!
+//! It is learnt bit by bit. The headers come first, and in the drop-in set-up the body, with the
+//! model that may choose another rule, shows only after dispatch.
+
+mod destinations;
+pub mod head;
+mod rules;
+pub mod stamp;
+
+pub use destinations::Destinations;
+
+use core::time::Duration;
+use std::sync::Arc;
+
+use self::head::Head;
+use self::rules::PossibleRules;
+use crate::config::{BackendId, Config, Rule};
+use crate::headers::Headers;
+use crate::wire::{RequestFacts, RequestScanner};
+
+pub struct Request {
+    head: Head,
+    possible_rules: PossibleRules,
+    rule: Arc<Rule>,
+    /// Gone once the body has ended.
+    scanner: Option<Box<RequestScanner>>,
+    facts: Option<RequestFacts>,
+    route: Option<BackendId>,
+    destinations: Destinations,
+    start_unix_ms: u64,
+    share_draw: f64,
+}
+
+impl Request {
+    /// `share_draw` is random, from 0 to 1.
+    pub fn new(
+        config: &Config,
+        headers: &Headers,
+        head: Head,
+        start_unix_ms: u64,
+        share_draw: f64,
+    ) -> Option<Self> {
+        let possible_rules = PossibleRules::new(config, headers, head.class);
+        Some(Self {
+            rule: possible_rules.first_for(head.endpoint.model.as_deref())?.clone(),
+            possible_rules,
+            scanner: Some(Box::new(RequestScanner::new(&head.endpoint))),
+            head,
+            facts: None,
+            route: None,
+            destinations: Destinations::default(),
+            start_unix_ms,
+            share_draw,
+        })
+    }
+
+    pub fn push_body(&mut self, chunk: &[u8]) {
+        if let Some(scanner) = &mut self.scanner {
+            scanner.push(chunk);
+        }
+    }
+
+    /// Brings the facts and the rule up to date with what has come of the body.
+    pub fn read_facts(&mut self) {
+        let Some(scanner) = &self.scanner else { return };
+        let facts = scanner.finish();
+        if let Some(rule) = self.possible_rules.first_for(facts.model.as_deref()) {
+            self.rule = rule.clone();
+        }
+        self.facts = Some(facts);
+    }
+
+    pub fn end_body(&mut self) {
+        self.scanner = None;
+    }
+
+    /// Frees what was kept for changing the body.
+    pub fn forgo_edits(&mut self) {
+        self.facts.iter_mut().for_each(RequestFacts::forgo_edits);
+    }
+
+    /// Fixes the destinations under the current rule. The error says which of the filter's own
+    /// headers is malformed, and how.
+    pub fn fix_destinations(&mut self, config: &Config) -> Result<(), String> {
+        let directive = self.head.directive.take();
+        self.destinations = Destinations::new(config, &self.rule, directive.as_deref())?;
+        self.head.complaint.take().map_or(Ok(()), Err)
+    }
+
+    pub fn set_route(&mut self, backend: BackendId) {
+        self.route = Some(backend);
+    }
+
+    /// The backend behind the route that Envoy has matched.
+    pub fn route(&self) -> Option<BackendId> {
+        self.route
+    }
+
+    /// The wall clock at its arrival.
+    pub fn start_unix_ms(&self) -> u64 {
+        self.start_unix_ms
+    }
+
+    pub fn head(&self) -> &Head {
+        &self.head
+    }
+
+    pub fn facts(&self) -> Option<&RequestFacts> {
+        self.facts.as_ref()
+    }
+
+    pub fn rule(&self) -> &Arc<Rule> {
+        &self.rule
+    }
+
+    /// The rules that may yet turn out to apply, the current one included.
+    pub fn possible_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.possible_rules.iter()
+    }
+
+    pub fn destinations(&self) -> &Destinations {
+        &self.destinations
+    }
+
+    /// Decides whether the request is part of the share that a recovering backend gets.
+    pub fn share_draw(&self) -> f64 {
+        self.share_draw
+    }
+
+    pub fn is_uploading(&self) -> bool {
+        self.scanner.is_some()
+    }
+
+    pub fn streams(&self) -> bool {
+        self.facts.as_ref().is_some_and(|facts| facts.streams)
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        self.facts.as_ref()?.model.as_deref()
+    }
+
+    /// The input tokens by the size of the body, before any backend's correction.
+    pub fn estimated_input(&self) -> u64 {
+        self.facts.as_ref().map_or(0, |facts| facts.input_tokens)
+    }
+
+    /// The time that the whole call has: the rule's `total`, or the caller's budget if that is less.
+    pub fn total(&self) -> Duration {
+        self.rule.deadlines.total.min(self.head.budget.unwrap_or(Duration::MAX))
+    }
+}

@@ -1,0 +1,75 @@
+//! What a failed attempt leaves for the next one, which may run under another configuration.
+
+use core::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::keys::{BackendKey, CallKey, Key};
+use super::{Namespace, Shared};
+use crate::names::Verdict;
+use crate::time::Instant;
+
+/// A record lives from a marked reply to the retry, which is milliseconds. A full bucket drops its
+/// oldest, and that call goes on as one with no record.
+const BUCKETS: u64 = 256;
+const BUCKET_SIZE: usize = 32;
+const LIFETIME: Duration = Duration::from_secs(30);
+
+/// The history of a call.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallRecord {
+    pub arrived: Instant,
+    /// Attempts that have failed. Polls of a loading backend are not among them.
+    pub failed: u32,
+    pub tried: Vec<Key>,
+    /// Backends that this call must not go to again.
+    pub barred: Vec<Key>,
+    pub failed_over: bool,
+    /// When the call began to wait for a model.
+    pub awaits_model_since: Option<Instant>,
+    /// What was decided after the last attempt, where to go next, and when.
+    pub verdict: Option<Verdict>,
+    pub next: Option<Key>,
+    pub not_before: Instant,
+}
+
+impl CallRecord {
+    pub(crate) fn has_tried(&self, backend: BackendKey) -> bool {
+        self.tried.contains(&backend.into())
+    }
+
+    pub(crate) fn bars(&self, backend: BackendKey) -> bool {
+        self.barred.contains(&backend.into())
+    }
+
+    pub(crate) fn goes_next_to(&self, backend: BackendKey) -> bool {
+        self.next == Some(backend.into())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Entry {
+    id: CallKey,
+    written: Instant,
+    call: CallRecord,
+}
+
+fn bucket(namespace: &Namespace, id: CallKey) -> Shared<Vec<Entry>> {
+    let id = Key::from(id);
+    namespace.value(&format!("calls/{}", (id ^ (id >> 32)) % BUCKETS))
+}
+
+pub fn leave(namespace: &Namespace, now: Instant, id: CallKey, call: &CallRecord) {
+    bucket(namespace, id).update(|entries| {
+        entries.retain(|entry| entry.id != id && now - entry.written < LIFETIME);
+        entries.truncate(BUCKET_SIZE - 1);
+        entries.insert(0, Entry { id, written: now, call: call.clone() });
+    });
+}
+
+pub fn take(namespace: &Namespace, id: CallKey) -> Option<CallRecord> {
+    bucket(namespace, id).update(|entries| {
+        let place = entries.iter().position(|entry| entry.id == id)?;
+        Some(entries.remove(place).call)
+    })
+}
