@@ -45,9 +45,9 @@ fn run(config: &Value, seed: u64, troubled: bool) -> Run {
     for second in 1..=workload::LENGTH.as_secs() + 1 {
         let end = Duration::from_secs(second);
         while let Some(next) = sim.servers.arrivals.get(sim.calls.len()).filter(|it| it.at < end) {
-            let (at, ask) = (next.at, Ask::posting(next.call.json.clone()));
+            let (at, body) = (next.at, serde_json::from_slice(&next.call.payload()).unwrap());
             sim.run_until(at);
-            sim.send(0, ask);
+            sim.send(0, Ask::posting(body));
         }
         sim.run_until(end);
         if troubled {
