@@ -104,6 +104,16 @@ static_resources:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
+            # Calls share a connection. Without this, one invalid request or reply closes it and
+            # cuts them all.
+            override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
+          # A WebSocket passes to the first backend. The filter does not guard it.
+          upgrade_configs:
+          - upgrade_type: websocket
+          # Keep the backend's `server` header.
+          server_header_transformation: APPEND_IF_ABSENT
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -127,6 +137,15 @@ static_resources:
                   inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
           # Otherwise an HTTP/1.1 client learns of a reset only a second later.
           delayed_close_timeout: 0s
+          http_protocol_options:
+            # Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.
+            accept_http_10: true
+            default_host_for_http_10: localhost
+            # Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but
+            # `websocket` and serve the request, which would otherwise get a 403.
+            ignore_http_11_upgrade:
+            - safe_regex:
+                regex: "[^Ww].*"
           # No client may pick a backend or pose as the front hop, even while the filter is down.
           # Envoy removes x-envoy-retry-on and its kin by itself.
           early_header_mutation_extensions:

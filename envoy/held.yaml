@@ -108,6 +108,16 @@ static_resources:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
+            # Calls share a connection. Without this, one invalid request or reply closes it and
+            # cuts them all.
+            override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
+          # A WebSocket passes to the first backend. The filter does not guard it.
+          upgrade_configs:
+          - upgrade_type: websocket
+          # Keep the backend's `server` header.
+          server_header_transformation: APPEND_IF_ABSENT
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -129,8 +139,121 @@ static_resources:
                 omit_empty_values: true
                 text_format_source:
                   inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
+          local_reply_config:
+            # When a backend resets while its headers are held, Envoy's own reply bypasses the
+            # filter. These say what the filter would have said.
+            mappers:
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/v1/messages\") || request.url_path.endsWith(\"streamRawPredict\") || request.url_path.endsWith(\"rawPredict\"))"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\",\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"code\":\"upstream_error\"}}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"streamGenerateContent\") || request.url_path.endsWith(\"generateContent\"))"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"code\":503,\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"status\":\"UNAVAILABLE\",\"details\":[{\"@type\":\"type.googleapis.com/google.rpc.ErrorInfo\",\"reason\":\"upstream_error\",\"domain\":\"tokenclock\"}]}}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/api/chat\") || request.url_path.endsWith(\"/api/generate\"))"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":\"upstream_error: the backend reset the connection before it had answered\",\"code\":\"upstream_error\"}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/generate_stream\"))"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":\"upstream_error: the backend reset the connection before it had answered\",\"error_type\":\"overloaded\",\"code\":\"upstream_error\"}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
           # Otherwise an HTTP/1.1 client learns of a reset only a second later.
           delayed_close_timeout: 0s
+          http_protocol_options:
+            # Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.
+            accept_http_10: true
+            default_host_for_http_10: localhost
+            # Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but
+            # `websocket` and serve the request, which would otherwise get a 403.
+            ignore_http_11_upgrade:
+            - safe_regex:
+                regex: "[^Ww].*"
           # No client may pick a backend or pose as the front hop, even while the filter is down.
           # Envoy removes x-envoy-retry-on and its kin by itself.
           early_header_mutation_extensions:

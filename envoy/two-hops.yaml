@@ -62,8 +62,27 @@ static_resources:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
+            # Calls share a connection. Without this, one invalid request or reply closes it and
+            # cuts them all.
+            override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
+          # A WebSocket passes to the first backend. The filter does not guard it.
+          upgrade_configs:
+          - upgrade_type: websocket
+          # Keep the backend's `server` header.
+          server_header_transformation: APPEND_IF_ABSENT
           # Otherwise an HTTP/1.1 client learns of a reset only a second later.
           delayed_close_timeout: 0s
+          http_protocol_options:
+            # Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.
+            accept_http_10: true
+            default_host_for_http_10: localhost
+            # Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but
+            # `websocket` and serve the request, which would otherwise get a 403.
+            ignore_http_11_upgrade:
+            - safe_regex:
+                regex: "[^Ww].*"
           # No client may pick a backend or pose as the front hop, even while the filter is down.
           # Envoy removes x-envoy-retry-on and its kin by itself.
           early_header_mutation_extensions:
@@ -181,9 +200,16 @@ static_resources:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
-            # Calls share this connection. Without this, one invalid request or reply closes it and
+            # Calls share a connection. Without this, one invalid request or reply closes it and
             # cuts them all.
             override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
+          # A WebSocket passes to the first backend. The filter does not guard it.
+          upgrade_configs:
+          - upgrade_type: websocket
+          # Keep the backend's `server` header.
+          server_header_transformation: APPEND_IF_ABSENT
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -205,29 +231,59 @@ static_resources:
                 omit_empty_values: true
                 text_format_source:
                   inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
-          # When a backend resets while its headers are held, Envoy's own reply bypasses the filter.
-          # Mark it, so that the next pass can decide.
           local_reply_config:
+            # When a backend resets while its headers are held, Envoy's own reply bypasses the
+            # filter. These say what the filter would have said.
             mappers:
+            # Ask for another pass, on which the filter decides. Should it not, the retries end
+            # after the most attempts that it allows, plus the polls of a loading model that fit in
+            # the call's age.
             - filter:
-                and_filter:
-                  filters:
-                  - header_filter:
-                      header:
-                        name: x-envoy-attempt-count
-                        range_match:
-                          start: 1
-                          end: 17
-                  - extension_filter:
-                      name: envoy.access_loggers.extension_filters.cel
-                      typed_config:
-                        "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-                        expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (int(request.headers['x-envoy-attempt-count']) <= 16 || (int(request.headers['x-envoy-attempt-count']) <= 16 + 4 * (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) && (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) <= 3600))"
+              status_code: 503
               headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-retry
                   value: reset
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
+          # Room for the headers that the two hops add to a client's or a backend's.
+          max_request_headers_kb: 96
+          common_http_protocol_options:
+            max_headers_count: 200
+          # An invalid request must fail alone here, whatever becomes of the HTTP/2 options.
+          stream_error_on_invalid_http_message: true
   clusters:
   - name: tokenclock_inner
     load_assignment:
@@ -248,18 +304,23 @@ static_resources:
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-        # After 250 early resets Envoy takes a connection for an attack and closes it with all its
-        # streams. Clients that give up must not cause that here.
-        common_http_protocol_options:
-          max_requests_per_connection: 200
         # HTTP/2 needs less memory here than HTTP/1.1.
+        common_http_protocol_options:
+          # After 250 early resets an Envoy at the other end takes a connection for an attack and
+          # closes it with all its streams. Clients that give up must not cause that.
+          max_requests_per_connection: 200
+          # Room for the headers that the two hops add to a client's or a backend's.
+          max_headers_count: 200
+          max_response_headers_kb: 96
         explicit_http_config:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
-            # Calls share this connection. Without this, one invalid request or reply closes it and
+            # Calls share a connection. Without this, one invalid request or reply closes it and
             # cuts them all.
             override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
   - name: local
     load_assignment:
       cluster_name: local

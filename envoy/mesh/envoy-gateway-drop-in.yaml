@@ -53,18 +53,29 @@ spec:
     name: tokenclock
   connection:
     bufferLimit: "1024Ki"
-  # Over HTTP/2 the stream window is the buffer limit.
   http2:
+    # Over HTTP/2 the stream window is the buffer limit.
     initialStreamWindowSize: "1024Ki"
     initialConnectionWindowSize: "1Gi"
+    # One invalid request must not cut the other calls on its connection.
+    onInvalidMessage: TerminateStream
   # The default of 5 minutes would cut a call before its deadline.
   timeout:
     http:
       streamIdleTimeout: 3660s
-  # No client may pick a backend, even while the filter is down.
   headers:
+    # No client may pick a backend, even while the filter is down.
     earlyRequestHeaders:
       remove: [x-tokenclock-backend, x-tokenclock-call, x-tokenclock-start, x-envoy-attempt-count]
+    # Otherwise a request with a header such as session_id gets a 400.
+    withUnderscoresAction: Allow
+  # Otherwise HTTP/1.0 gets a 426.
+  http1:
+    http10: {}
+  # A model's name in a path may have an escaped slash, which by default gets a redirect. Mind this
+  # where a policy on the same Gateway authorizes by path.
+  path:
+    escapedSlashesAction: KeepUnchanged
 ---
 # Envoy's defaults stop at 1,024 streams. The filter has the limits.
 apiVersion: gateway.envoyproxy.io/v1alpha1

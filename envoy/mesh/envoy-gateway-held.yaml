@@ -61,6 +61,116 @@ spec:
       jsonPath: "..http_filters[?(@.typed_config.config.name == 'tokenclock')].typed_config.config"
       path: allow_on_headers_stop_iteration
       value: true
+  - type: type.googleapis.com/envoy.config.listener.v3.Listener
+    # With the runtime flag XDSNameSchemeV2, the listener's name is tcp-80.
+    name: llm/tokenclock/http
+    operation:
+      op: add
+      path: /default_filter_chain/filters/0/typed_config/local_reply_config
+      value:
+        # When a backend resets while its headers are held, Envoy's own reply bypasses the filter.
+        # These say what the filter would have said.
+        mappers:
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/v1/messages\") || request.url_path.endsWith(\"streamRawPredict\") || request.url_path.endsWith(\"rawPredict\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\",\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"code\":\"upstream_error\"}}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"streamGenerateContent\") || request.url_path.endsWith(\"generateContent\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"error\":{\"code\":503,\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"status\":\"UNAVAILABLE\",\"details\":[{\"@type\":\"type.googleapis.com/google.rpc.ErrorInfo\",\"reason\":\"upstream_error\",\"domain\":\"tokenclock\"}]}}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/api/chat\") || request.url_path.endsWith(\"/api/generate\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"error\":\"upstream_error: the backend reset the connection before it had answered\",\"code\":\"upstream_error\"}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/generate_stream\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"error\":\"upstream_error: the backend reset the connection before it had answered\",\"error_type\":\"overloaded\",\"code\":\"upstream_error\"}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
 ---
 # Required. Envoy Gateway's buffers default to 32 KiB, and the filter's `buffer_limit` must never be
 # above them.
@@ -76,18 +186,29 @@ spec:
     name: tokenclock
   connection:
     bufferLimit: "1024Ki"
-  # Over HTTP/2 the stream window is the buffer limit.
   http2:
+    # Over HTTP/2 the stream window is the buffer limit.
     initialStreamWindowSize: "1024Ki"
     initialConnectionWindowSize: "1Gi"
+    # One invalid request must not cut the other calls on its connection.
+    onInvalidMessage: TerminateStream
   # The default of 5 minutes would cut a call before its deadline.
   timeout:
     http:
       streamIdleTimeout: 3660s
-  # No client may pick a backend, even while the filter is down.
   headers:
+    # No client may pick a backend, even while the filter is down.
     earlyRequestHeaders:
       remove: [x-tokenclock-backend, x-tokenclock-call, x-tokenclock-start, x-envoy-attempt-count]
+    # Otherwise a request with a header such as session_id gets a 400.
+    withUnderscoresAction: Allow
+  # Otherwise HTTP/1.0 gets a 426.
+  http1:
+    http10: {}
+  # A model's name in a path may have an escaped slash, which by default gets a redirect. Mind this
+  # where a policy on the same Gateway authorizes by path.
+  path:
+    escapedSlashesAction: KeepUnchanged
 ---
 # Envoy's defaults stop at 1,024 streams. The filter has the limits.
 apiVersion: gateway.envoyproxy.io/v1alpha1

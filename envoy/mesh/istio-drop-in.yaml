@@ -34,7 +34,7 @@ spec:
       total: 5m
     status_path: /tokenclock/status
 ---
-# Buffer limits, reserved headers and the access log on the gateway.
+# Protocols, buffer limits, reserved headers and the access log on the gateway.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -72,8 +72,22 @@ spec:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
+            # Calls share a connection. Without this, one invalid request or reply closes it and
+            # cuts them all.
+            override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
           # Otherwise an HTTP/1.1 client learns of a reset only a second later.
           delayed_close_timeout: 0s
+          http_protocol_options:
+            # Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.
+            accept_http_10: true
+            default_host_for_http_10: localhost
+            # Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but
+            # `websocket` and serve the request, which would otherwise get a 403.
+            ignore_http_11_upgrade:
+            - safe_regex:
+                regex: "[^Ww].*"
           # No client may pick a backend or pose as the front hop, even while the filter is down.
           # Envoy removes x-envoy-retry-on and its kin by itself.
           early_header_mutation_extensions:

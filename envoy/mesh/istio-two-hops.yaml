@@ -89,7 +89,7 @@ spec:
             initial_fetch_timeout: 0s
           type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]
 ---
-# Buffer limits, reserved headers and the access log on the gateway.
+# Protocols, buffer limits, reserved headers and the access log on the gateway.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -127,8 +127,69 @@ spec:
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
+            # Calls share a connection. Without this, one invalid request or reply closes it and
+            # cuts them all.
+            override_stream_error_on_invalid_http_message: true
+            # A WebSocket crosses HTTP/2 as a CONNECT.
+            allow_connect: true
           # Otherwise an HTTP/1.1 client learns of a reset only a second later.
           delayed_close_timeout: 0s
+          http_protocol_options:
+            # Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.
+            accept_http_10: true
+            default_host_for_http_10: localhost
+            # Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but
+            # `websocket` and serve the request, which would otherwise get a 403.
+            ignore_http_11_upgrade:
+            - safe_regex:
+                regex: "[^Ww].*"
+          local_reply_config:
+            # When a backend resets while its headers are held, Envoy's own reply bypasses the
+            # filter. These say what the filter would have said.
+            mappers:
+            # Ask for another pass, on which the filter decides. Should it not, the retries end
+            # after the most attempts that it allows, plus the polls of a loading model that fit in
+            # the call's age.
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (int(request.headers['x-envoy-attempt-count']) <= 16 || (int(request.headers['x-envoy-attempt-count']) <= 16 + 4 * (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) && (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) <= 3600))"
+              status_code: 510
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-retry
+                  value: reset
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
+            - filter:
+                extension_filter:
+                  name: envoy.access_loggers.extension_filters.cel
+                  typed_config:
+                    "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
+              status_code: 503
+              headers_to_add:
+              - header:
+                  key: x-tokenclock-reason
+                  value: upstream_error
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-tokenclock-backend
+                  value: "%REQ(x-tokenclock-backend)%"
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              body_format_override:
+                content_type: application/json
+                text_format_source:
+                  inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
           # No client may pick a backend or pose as the front hop, even while the filter is down.
           # Envoy removes x-envoy-retry-on and its kin by itself.
           early_header_mutation_extensions:
@@ -137,30 +198,10 @@ spec:
               "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
               mutations:
               - remove: x-tokenclock-backend
-          # When a backend resets while its headers are held, Envoy's own reply bypasses the filter.
-          # Mark it, so that the next pass can decide.
-          local_reply_config:
-            mappers:
-            - filter:
-                and_filter:
-                  filters:
-                  - header_filter:
-                      header:
-                        name: x-envoy-attempt-count
-                        range_match:
-                          start: 1
-                          end: 17
-                  - extension_filter:
-                      name: envoy.access_loggers.extension_filters.cel
-                      typed_config:
-                        "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-                        expression: "response.code_details.startsWith('upstream_reset_after_response_started')"
-              headers_to_add:
-              - header:
-                  key: x-tokenclock-retry
-                  value: reset
-                append_action: OVERWRITE_IF_EXISTS_OR_ADD
-              status_code: 510
+          # Room for the headers that the two hops add to a client's or a backend's.
+          max_request_headers_kb: 96
+          common_http_protocol_options:
+            max_headers_count: 200
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -367,6 +408,13 @@ spec:
     loadBalancer:
       consistentHash:
         httpHeaderName: x-request-id
+    connectionPool:
+      http:
+        # Each call has a connection to itself, whatever the mesh's default is, so that none can cut
+        # another.
+        h2UpgradePolicy: DO_NOT_UPGRADE
+        # If you do choose HTTP/2, this keeps clients that give up from closing a shared one.
+        maxRequestsPerConnection: 200
 ---
 # Without this a sidecar cannot retry a request over 1 MiB. It is in the root namespace so that it
 # reaches every sidecar, and changes only the route above.

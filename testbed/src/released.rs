@@ -64,7 +64,8 @@ pub mod envoy {
 
         use super::{Address, Backend, Spec};
         use crate::deploy::envoy::clusters;
-        pub use crate::deploy::envoy::clusters::{IDLE_TIMEOUT, MANY, http2_windows};
+        pub use crate::deploy::envoy::clusters::{IDLE_TIMEOUT, MANY};
+        pub use crate::deploy::envoy::http2::windows as http2_windows;
         use crate::lab::harness::adjust;
 
         pub fn all(spec: &Spec) -> Result<Vec<Value>> {
@@ -84,15 +85,20 @@ pub mod envoy {
         use serde_json::Value;
 
         use super::Spec;
-        use crate::deploy::envoy::listeners;
         pub use crate::deploy::envoy::listeners::{
-            RESERVED_HEADERS, TIMELINE_FORMAT, mark_held_resets, prompt_close, strip_headers,
+            RESERVED_HEADERS, TIMELINE_FORMAT, prompt_close, strip_headers,
         };
+        use crate::deploy::envoy::{held_resets, listeners};
         use crate::lab::harness::adjust;
 
         pub fn all(spec: &Spec, filter: Value) -> Result<Vec<Value>> {
             let mut bootstrap = adjust::assemble(spec, filter)?;
             Ok(serde_json::from_value(bootstrap["static_resources"]["listeners"].take())?)
+        }
+
+        pub fn mark_held_resets() -> Value {
+            let mark = held_resets::mark_for_retry(listeners::LONG_TOTAL);
+            serde_json::json!({ "local_reply_config": { "mappers": [mark] } })
         }
 
         pub fn idle_timeout(spec: &Spec) -> String {

@@ -6,10 +6,8 @@ use serde_json::{Value, json};
 use super::backend::Address;
 use super::bootstrap::{INNER, extension, typed};
 use super::document::extend;
-use super::{Backend, ProxySettings, Setup};
+use super::{Backend, ProxySettings, Setup, http2, inner_hop};
 
-/// The smallest stream window that HTTP/2 starts with.
-const MIN_WINDOW: u32 = 65_535;
 /// A circuit breaker that never trips.
 pub const MANY: u32 = 1_000_000;
 /// How long a plain HTTP/1.1 connection to a backend is kept idle.
@@ -50,11 +48,7 @@ pub fn connection(backend: &Backend, address: &Address) -> Value {
         "per_connection_buffer_limit_bytes": READ_LIMIT,
     });
     if backend.http2 {
-        let windows = http2_windows(READ_LIMIT);
-        extend(
-            &mut cluster,
-            protocol(json!({ "explicit_http_config": { "http2_protocol_options": windows } })),
-        );
+        extend(&mut cluster, protocol(http2::cluster_options(READ_LIMIT)));
     } else if !address.tls {
         let options = json!({
             "#": "vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.",
@@ -69,27 +63,8 @@ pub fn connection(backend: &Backend, address: &Address) -> Value {
 fn inner(proxy: &ProxySettings) -> Value {
     let address = json!({ "envoy_internal_address": { "server_listener_name": INNER } });
     let mut cluster = cluster(INNER, json!({ "endpoint": { "address": address } }));
-    let options = json!({
-        "# resets": "After 250 early resets Envoy takes a connection for an attack and closes it with all its \
-                     streams. Clients that give up must not cause that here.",
-        "common_http_protocol_options": { "max_requests_per_connection": 200 },
-        "# http2": "HTTP/2 needs less memory here than HTTP/1.1.",
-        "explicit_http_config": { "http2_protocol_options": shared_http2(proxy.buffer_limit) },
-    });
-    extend(&mut cluster, protocol(options));
+    extend(&mut cluster, protocol(inner_hop::cluster_end(proxy.buffer_limit)));
     cluster
-}
-
-/// HTTP/2 on a connection that carries the calls of many clients, for either of its ends.
-pub fn shared_http2(stream_window: u32) -> Value {
-    let mut options = http2_windows(stream_window);
-    let isolate = json!({
-        "# invalid": "Calls share this connection. Without this, one invalid request or reply closes it \
-                      and cuts them all.",
-        "override_stream_error_on_invalid_http_message": true,
-    });
-    extend(&mut options, isolate);
-    options
 }
 
 fn cluster(name: &str, endpoint: Value) -> Value {
@@ -114,12 +89,6 @@ pub fn endpoint(address: &Address) -> Value {
 fn protocol(options: Value) -> Value {
     let options = typed("upstreams.http.v3.HttpProtocolOptions", options);
     json!({ "typed_extension_protocol_options": { "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options } })
-}
-
-/// The connection's window is as large as it can be, so that streams whose clients have stopped
-/// reading cannot use it up and stall the others.
-pub fn http2_windows(stream_window: u32) -> Value {
-    json!({ "initial_stream_window_size": stream_window.max(MIN_WINDOW), "initial_connection_window_size": i32::MAX })
 }
 
 fn tls(proxy: &ProxySettings, backend: &Backend, address: &Address) -> Value {

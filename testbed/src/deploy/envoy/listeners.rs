@@ -7,12 +7,11 @@ use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
 use super::bootstrap::{FRONT, INNER, extension, socket};
-use super::clusters::{http2_windows, shared_http2};
 use super::document::extend;
-use super::{OnFailure, ProxySettings, Setup, routes};
+use super::{OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, routes};
 
 /// A reload may raise `total` this far without a change to the listener.
-const LONG_TOTAL: Duration = Duration::from_secs(3600);
+pub const LONG_TOTAL: Duration = Duration::from_secs(3600);
 /// The request headers that only the filter and the front hop may set.
 pub const RESERVED_HEADERS: [&str; 4] =
     [header::BACKEND, header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
@@ -24,14 +23,17 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
         vec![filter, router(if unguarded_marks { strip_backend_marks() } else { json!({}) })];
     let mut to_backends = manager(proxy, filters, routes::to_backends(proxy)?);
     to_backends["access_log"] = access_logs();
+    extend(&mut to_backends, held_resets::local_replies(proxy));
     if proxy.setup != Setup::TwoHops {
         return Ok(vec![front(proxy, to_backends)]);
     }
 
-    to_backends["http2_protocol_options"] = shared_http2(proxy.buffer_limit);
-    if proxy.parsed_config().is_some_and(|config| config.has_front_hop()) {
-        extend(&mut to_backends, mark_held_resets());
-    }
+    extend(&mut to_backends, inner_hop::listener_end());
+    let whole_listener = json!({
+        "# invalid": "An invalid request must fail alone here, whatever becomes of the HTTP/2 options.",
+        "stream_error_on_invalid_http_message": true,
+    });
+    extend(&mut to_backends, whole_listener);
     let place = json!({
         "#": "The second hop: each attempt passes the filter here. It has no port.",
         "name": INNER,
@@ -45,8 +47,21 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
 
 fn front(proxy: &ProxySettings, mut manager: Value) -> Value {
     extend(&mut manager, prompt_close());
+    extend(&mut manager, http1_clients());
     extend(&mut manager, strip_headers(&RESERVED_HEADERS));
     listener(proxy, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
+}
+
+/// What a model server takes from an HTTP/1 client, and Envoy by default refuses.
+pub fn http1_clients() -> Value {
+    json!({ "http_protocol_options": {
+        "# old": "Otherwise HTTP/1.0, which some proxies and load testers speak, gets a 426.",
+        "accept_http_10": true,
+        "default_host_for_http_10": "localhost",
+        "# offer": "Some clients offer an upgrade, such as to TLS, with ordinary requests. Decline any but \
+                    `websocket` and serve the request, which would otherwise get a 403.",
+        "ignore_http_11_upgrade": [{ "safe_regex": { "regex": "[^Ww].*" } }],
+    } })
 }
 
 pub fn prompt_close() -> Value {
@@ -89,14 +104,24 @@ fn manager(proxy: &ProxySettings, filters: Vec<Value>, virtual_host: Value) -> V
     let mut manager =
         json!({ "http_filters": filters, "route_config": { "virtual_hosts": [virtual_host] } });
     extend(&mut manager, stream_limits(proxy));
+    let passing = json!({
+        "# websocket": "A WebSocket passes to the first backend. The filter does not guard it.",
+        "upgrade_configs": [{ "upgrade_type": "websocket" }],
+        "# server": "Keep the backend's `server` header.",
+        "server_header_transformation": "APPEND_IF_ABSENT",
+    });
+    extend(&mut manager, passing);
     manager
 }
 
 pub fn idle_timeout(proxy: &ProxySettings) -> String {
+    format!("{}s", longest_call(proxy).as_secs().saturating_add(60))
+}
+
+/// The longest that a call may take, also after a reload.
+pub(super) fn longest_call(proxy: &ProxySettings) -> Duration {
     let rules = proxy.parsed_config().map(|config| config.rules).unwrap_or_default();
-    let totals = rules.iter().map(|rule| rule.deadlines.total);
-    let longest = totals.fold(LONG_TOTAL, Duration::max);
-    format!("{}s", longest.as_secs().saturating_add(60))
+    rules.iter().map(|rule| rule.deadlines.total).fold(LONG_TOTAL, Duration::max)
 }
 
 pub fn stream_limits(proxy: &ProxySettings) -> Value {
@@ -104,7 +129,7 @@ pub fn stream_limits(proxy: &ProxySettings) -> Value {
         "# idle": "Longer than any `total`. Envoy's default of 5 minutes would cut a call before its deadline.",
         "stream_idle_timeout": idle_timeout(proxy),
         "# window": "Over HTTP/2 the stream window is the buffer limit.",
-        "http2_protocol_options": http2_windows(proxy.buffer_limit),
+        "http2_protocol_options": http2::options(proxy.buffer_limit),
     })
 }
 
@@ -118,30 +143,6 @@ pub fn strip_headers(names: &[&str]) -> Value {
             "http.early_header_mutation.header_mutation.v3.HeaderMutation",
             json!({ "mutations": mutations }),
         )],
-    })
-}
-
-/// Only a reply that replaces held headers is marked. Any other passes the filter, or else the filter
-/// is down and nothing would end the retries.
-pub fn mark_held_resets() -> Value {
-    let expression = "response.code_details.startsWith('upstream_reset_after_response_started')";
-    let held_reset = extension(
-        "envoy.access_loggers.extension_filters.cel",
-        "access_loggers.filters.cel.v3.ExpressionFilter",
-        json!({ "expression": expression }),
-    );
-    let early_attempt =
-        json!({ "name": header::ENVOY_ATTEMPT_COUNT, "range_match": { "start": 1, "end": 17 } });
-    json!({
-        "# mark": "When a backend resets while its headers are held, Envoy's own reply bypasses the filter. \
-                   Mark it, so that the next pass can decide.",
-        "local_reply_config": { "mappers": [{
-            "filter": { "and_filter": { "filters": [
-                { "header_filter": { "header": early_attempt } },
-                { "extension_filter": held_reset },
-            ] } },
-            "headers_to_add": [routes::set_header(header::RETRY, "reset")],
-        }] },
     })
 }
 

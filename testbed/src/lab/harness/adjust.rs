@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{Pooling, Setup, Spec};
 use crate::deploy::envoy::bootstrap::{self as generator, FILTER, INNER};
 use crate::deploy::envoy::document::extend;
-use crate::deploy::envoy::{Backend, clusters};
+use crate::deploy::envoy::{Backend, clusters, http2};
 
 const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
 const VIRTUAL_HOST: &str = "/route_config/virtual_hosts/0";
@@ -116,7 +116,7 @@ pub fn backend_reads(spec: &Spec, cluster: &mut Value) {
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions/explicit_http_config/http2_protocol_options";
     cluster["per_connection_buffer_limit_bytes"] = json!(spec.backend_buffer_limit);
     if let Some(options) = cluster.pointer_mut(HTTP2) {
-        extend(options, clusters::http2_windows(spec.backend_buffer_limit));
+        extend(options, http2::windows(spec.backend_buffer_limit));
     }
 }
 

@@ -1,7 +1,9 @@
 //! Getting a proxy running: `up`, `generate envoy`, HTTPS backends, and fetching Envoy.
 
+pub mod clients;
 mod fetch;
 mod generate;
+pub mod held_resets;
 mod https;
 mod up;
 

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, Lines};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, ChildStderr, ChildStdout};
 
-use super::{assert_refused, tokenclock};
+use super::{assert_refused, clients, tokenclock};
 use crate::support::seats;
 
 struct Up {
@@ -121,6 +121,17 @@ async fn its_temporary_files_do_not_grow_and_no_timeline_is_lost() -> Result<()>
         line_with(&mut up.attempts, r#""outcome":"ok""#).await?;
     }
     assert_eq!(size()?, at_first);
+    assert!(up.stop(Signal::SIGTERM).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_websocket_and_http_10_pass() -> Result<()> {
+    let _seat = seats::one().await;
+    let a = Backend::start("a", Script::silent()).await?;
+    let up = Up::start(&["--prefer", &a.url()]).await?;
+    clients::assert_websocket_passes(&up.url, &a).await?;
+    clients::assert_http_10_is_guarded(&up.url, &a).await?;
     assert!(up.stop(Signal::SIGTERM).await?);
     Ok(())
 }

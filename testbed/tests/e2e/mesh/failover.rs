@@ -6,6 +6,7 @@ use tokenclock::envoy::Envoy;
 
 use super::model::Manifests;
 use super::{assert_no_trap, assert_own_path_and_key, backends_file, istio, start};
+use crate::install::clients;
 use crate::support::*;
 
 const MARK: u16 = 510;
@@ -95,6 +96,21 @@ async fn the_sidecar_retries_nothing_else() -> Result<()> {
     assert_eq!(mesh.call(&Call::chat()).await.status, Some(502));
     let (a, b) = mesh.requests();
     assert!((4..=6).contains(&(a + b)), "{a} and {b} requests");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_way_through_the_sidecar_is_each_calls_own() -> Result<()> {
+    let mesh = Mesh::start(1).await?;
+    clients::assert_websocket_passes(mesh.sidecar.url(), &mesh.a).await?;
+    clients::assert_odd_names_pass(mesh.sidecar.url(), &mesh.a).await?;
+
+    let stats = mesh.sidecar.stats().await?;
+    let connections = |protocol: &str| {
+        let to_gateway = "cluster.outbound|80||tokenclock.llm.svc.cluster.local";
+        stats[&format!("{to_gateway}.upstream_cx_{protocol}_total")]
+    };
+    assert!(connections("http1") > 0 && connections("http2") == 0);
     Ok(())
 }
 

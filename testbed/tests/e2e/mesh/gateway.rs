@@ -16,11 +16,21 @@ pub fn proxy(manifests: &Manifests) -> Value {
     let mut listener = model::listener(vec![filter(manifests)], virtual_host, &manager(manifests));
     listener["per_connection_buffer_limit_bytes"] =
         bytes(&manifests.spec("ClientTrafficPolicy")["connection"]["bufferLimit"], 32 << 10);
+    for operation in patches(manifests).filter(|it| it["jsonPath"].is_null()) {
+        // Envoy Gateway puts a listener's only plain chain into `default_filter_chain`.
+        let path = text(&operation["path"]).replace("/default_filter_chain/", "/filter_chains/0/");
+        let (parent, key) = path.rsplit_once('/').unwrap();
+        listener.pointer_mut(parent).unwrap()[key] = operation["value"].clone();
+    }
     let clusters = rules().map(|(index, rule)| cluster(manifests, index, rule)).collect();
     let mut bootstrap = model::bootstrap(listener, clusters);
     let extra = text(&manifests.spec("EnvoyProxy")["bootstrap"]["value"]);
     merge(&mut bootstrap, &serde_norway::from_str(extra).unwrap());
     bootstrap
+}
+
+fn patches(manifests: &Manifests) -> impl Iterator<Item = &Value> {
+    items(&manifests.spec("EnvoyPatchPolicy")["jsonPatches"]).map(|patch| &patch["operation"])
 }
 
 /// It is listed as disabled, and each route turns it on.
@@ -29,8 +39,7 @@ fn filter(manifests: &Manifests) -> Value {
     let policy = if wasm["failOpen"] == true { "FAIL_OPEN" } else { "FAIL_CLOSED" };
     let mut filter = model::wasm_filter(text(&wasm["name"]), &wasm["config"], policy);
     merge(&mut filter, &json!({"name": FILTER, "disabled": true}));
-    for patch in items(&manifests.spec("EnvoyPatchPolicy")["jsonPatches"]) {
-        let operation = &patch["operation"];
+    for operation in patches(manifests).filter(|it| !it["jsonPath"].is_null()) {
         assert!(text(&operation["jsonPath"]).contains(&format!("'{}'", text(&wasm["name"]))));
         filter["typed_config"]["config"][text(&operation["path"])] = operation["value"].clone();
     }
@@ -44,12 +53,22 @@ fn manager(manifests: &Manifests) -> Value {
         "path": log["sinks"][0]["file"]["path"],
         "log_format": {"text_format_source": {"inline_string": log["format"]["text"]}},
     });
+    let allows_underscores = client["headers"]["withUnderscoresAction"] == "Allow";
+    let keeps_slashes = client["path"]["escapedSlashesAction"] == "KeepUnchanged";
     let mut manager = json!({
         "use_remote_address": true,
+        "normalize_path": true,
+        "merge_slashes": true,
+        "path_with_escaped_slashes_action": if keeps_slashes { "KEEP_UNCHANGED" } else { "UNESCAPE_AND_REDIRECT" },
+        "common_http_protocol_options": {
+            "headers_with_underscores_action": if allows_underscores { "ALLOW" } else { "REJECT_REQUEST" },
+        },
+        "http_protocol_options": {"accept_http_10": client["http1"]["http10"].is_object()},
         "stream_idle_timeout": client["timeout"]["http"]["streamIdleTimeout"],
         "http2_protocol_options": {
             "initial_stream_window_size": bytes(&client["http2"]["initialStreamWindowSize"], 64 << 10),
             "initial_connection_window_size": bytes(&client["http2"]["initialConnectionWindowSize"], 1 << 20),
+            "override_stream_error_on_invalid_http_message": client["http2"]["onInvalidMessage"] == "TerminateStream",
         },
         "access_log": [extension("envoy.access_loggers.file", "access_loggers.file.v3.FileAccessLog", file)],
     });
@@ -74,6 +93,7 @@ fn route(index: usize, rule: &Value) -> Value {
             "timeout": rule["timeouts"]["request"],
             "host_rewrite_literal": rewrite["hostname"],
             "prefix_rewrite": rewrite["path"]["replacePrefixMatch"],
+            "upgrade_configs": [{"upgrade_type": "websocket"}],
         },
         "request_headers_to_add": Vec::from_iter(set),
         "request_headers_to_remove": headers["remove"],

@@ -2,6 +2,7 @@
 //! documented defaults. It leaves out mutual TLS and Istio's own filters.
 
 use serde_json::{Value, json};
+use tokenclock::envoy::bootstrap::typed;
 use tokenclock::envoy::routes::set_header;
 
 use super::model::{self, Manifests, items, merge, text};
@@ -46,7 +47,8 @@ pub fn gateway(manifests: &Manifests) -> Value {
     bootstrap
 }
 
-/// The sidecar of a caller, where the gateway's pods listen on these ports.
+/// The sidecar of a caller, where the gateway's pods listen on these ports. The mesh's default is
+/// to upgrade to HTTP/2.
 pub fn sidecar(manifests: &Manifests, replicas: &[Value]) -> Value {
     let routing =
         manifests.specs("VirtualService").find(|spec| spec["gateways"][0] == "mesh").unwrap();
@@ -64,6 +66,18 @@ pub fn sidecar(manifests: &Manifests, replicas: &[Value]) -> Value {
     let endpoints = Vec::from_iter(replicas.iter().map(|port| ("127.0.0.1", port)));
     let mut cluster = cluster(&cluster_name(host, port), &endpoints);
     cluster["lb_policy"] = json!(if hashed.is_null() { "LEAST_REQUEST" } else { "RING_HASH" });
+    let pool = &rule["trafficPolicy"]["connectionPool"]["http"];
+    let protocol = match pool["h2UpgradePolicy"] == "DO_NOT_UPGRADE" {
+        true => "http_protocol_options",
+        false => "http2_protocol_options",
+    };
+    let options = json!({
+        "common_http_protocol_options": {"max_requests_per_connection": pool["maxRequestsPerConnection"]},
+        "explicit_http_config": {protocol: {}},
+    });
+    let message = "upstreams.http.v3.HttpProtocolOptions";
+    cluster["typed_extension_protocol_options"] =
+        json!({format!("envoy.extensions.{message}"): typed(message, options)});
     model::bootstrap(listener(Vec::new(), virtual_host, &json!({})), vec![cluster])
 }
 
@@ -89,7 +103,11 @@ fn plugin(manifests: &Manifests) -> Option<Value> {
 }
 
 fn listener(filters: Vec<Value>, virtual_host: Value, settings: &Value) -> Value {
-    let mut defaults = json!({"stream_idle_timeout": "0s", "normalize_path": true});
+    let mut defaults = json!({
+        "stream_idle_timeout": "0s",
+        "normalize_path": true,
+        "upgrade_configs": [{"upgrade_type": "websocket"}],
+    });
     merge(&mut defaults, settings);
     model::listener(filters, virtual_host, &defaults)
 }

@@ -11,7 +11,9 @@ use tokenclock::check::envoy::{Proxies, check};
 use tokenclock::envoy::{Envoy, Launch};
 
 use self::model::Manifests;
-use crate::install::{assert_refused as assert_command_refused, printed, tokenclock};
+use crate::install::{
+    assert_refused as assert_command_refused, clients, held_resets, printed, tokenclock,
+};
 use crate::support::*;
 
 const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../envoy/mesh");
@@ -93,6 +95,17 @@ async fn an_odd_buffer_limit_stays_within_envoy_gateways() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn envoy_gateway_keeps_a_connection_to_an_http2_backend_open_for_its_other_calls()
+-> Result<()> {
+    let file = json!({"backends": {"a": {"url": "http://192.0.2.1", "http2": true}}});
+    let manifests = Manifests::generate(&["envoy-gateway"], &file).await?;
+    let policy = manifests.spec("BackendTrafficPolicy");
+    assert_eq!(policy["http2"]["onInvalidMessage"], "TerminateStream");
+    assert_eq!(policy["circuitBreaker"]["maxRequestsPerConnection"], 200);
+    Ok(())
+}
+
 /// What every set-up of one proxy must do.
 async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<()> {
     let _seat = seats::one().await;
@@ -101,6 +114,7 @@ async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<(
         Manifests::generate(&Vec::from_iter(args.split(' ')), &backends_file(&a, &b)).await?;
     let envoy = start(&control_plane(&manifests)).await?;
     assert_no_trap(&[&envoy]).await?;
+    clients::assert_websocket_passes(envoy.url(), &a).await?;
 
     // The prompt and the event are both over Envoy Gateway's default buffers.
     a.play(Script::new().role().text("x".repeat(100_000)).finish());
@@ -135,6 +149,16 @@ async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<(
         metrics.lines().any(|line| counted.iter().all(|part| line.contains(part))),
         "{metrics}"
     );
+
+    clients::assert_http_10_is_guarded(envoy.url(), &a).await?;
+    clients::assert_odd_names_pass(envoy.url(), &a).await?;
+    clients::assert_an_invalid_request_fails_alone(envoy.url(), &a).await?;
+    if args.starts_with("istio") {
+        clients::assert_other_http_1_clients_are_guarded(envoy.url(), &a).await?;
+    }
+    if args.ends_with("held") {
+        held_resets::assert_reset_is_an_error_in_each_dialect(envoy.url(), &a).await?;
+    }
     Ok(())
 }
 

@@ -1,4 +1,5 @@
-//! Calls share connections on the inner hop, where a message that HTTP/2 forbids must fail alone.
+//! Calls share connections on the inner hop and to an HTTP/2 backend. A message that HTTP/2
+//! forbids must fail alone.
 
 use anyhow::Result;
 use serde_json::json;
@@ -8,10 +9,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::live::Source;
-use crate::support::seats;
+use crate::support::{Call, Scenario, Script, assert_served_by, seats, wait_for_in_flight};
 
 /// HTTP/1.1 lets each of these through, and HTTP/2 may not.
-const REQUESTS: [&str; 4] = [
+const REQUESTS: [&str; 5] = [
+    "GET /v1/models HTTP/1.1\r\nhost: me@a\r\n",
     "GET /v1/models HTTP/1.1\r\nhost: \r\n",
     "GET /v1/models HTTP/1.1\r\nhost: a\r\nte: gzip\r\n",
     "OPTIONS * HTTP/1.1\r\nhost: a\r\n",
@@ -82,4 +84,21 @@ async fn an_odd_reply_cuts_no_other_stream() -> Result<()> {
     }
 
     stream.finish().await
+}
+
+#[tokio::test]
+async fn an_invalid_reply_of_an_http2_backend_cuts_no_other_stream() -> Result<()> {
+    let rig = Scenario::new(Script::healthy(40, ms(25))).http2(true).start().await;
+    let stream = rig.spawn(&Call::chat());
+    wait_for_in_flight(&rig.a, 1).await;
+
+    rig.a.play_once(Script::new().status(204).header("content-length", "5").headers());
+    let invalid = rig.call(&Call::chat().path("/other")).await;
+
+    assert_eq!(invalid.status, Some(502), "{invalid:?}");
+    assert_eq!(rig.envoy.stats().await?["cluster.a.http2.rx_messaging_error"], 1);
+    let reply = stream.await?;
+    assert_served_by(&reply, "a");
+    assert_eq!(reply.attempts(), Some(1));
+    Ok(())
 }

@@ -8,9 +8,13 @@ use serde_json::{Value, json};
 use super::Source;
 use super::mesh::{Mesh, present};
 use crate::deploy::envoy::bootstrap::FILTER;
-use crate::deploy::envoy::{OnFailure, Setup, clusters, document, listeners, metrics};
+use crate::deploy::envoy::{
+    OnFailure, Setup, clusters, document, held_resets, http2, listeners, metrics,
+};
 
 const LISTENER: &str = "http";
+/// Otherwise one invalid message closes an HTTP/2 connection, with the other calls on it.
+const FAIL_ALONE: &str = "TerminateStream";
 
 #[derive(clap::Args, Debug)]
 #[command(mut_arg("setup", |setup| setup.default_value("drop-in")))]
@@ -71,19 +75,26 @@ fn extension(mesh: &Mesh) -> Value {
 
 fn hold_headers(mesh: &Mesh) -> Value {
     let (namespace, name) = (&mesh.settings.namespace, &mesh.settings.name);
-    let patch = json!({
-        "type": "type.googleapis.com/envoy.config.listener.v3.Listener",
-        "#": "With the runtime flag XDSNameSchemeV2, the listener's name is tcp-80.",
-        "name": format!("{namespace}/{name}/{LISTENER}"),
-        "operation": {
-            "op": "add",
-            "jsonPath": format!("..http_filters[?(@.typed_config.config.name == '{FILTER}')].typed_config.config"),
-            "path": "allow_on_headers_stop_iteration",
-            "value": true,
-        },
-    });
-    let spec =
-        json!({ "targetRef": gateway_ref(mesh), "type": "JSONPatch", "jsonPatches": [patch] });
+    let patch = |operation: Value| {
+        json!({
+            "type": "type.googleapis.com/envoy.config.listener.v3.Listener",
+            "#": "With the runtime flag XDSNameSchemeV2, the listener's name is tcp-80.",
+            "name": format!("{namespace}/{name}/{LISTENER}"),
+            "operation": operation,
+        })
+    };
+    let hold = patch(json!({
+        "op": "add",
+        "jsonPath": format!("..http_filters[?(@.typed_config.config.name == '{FILTER}')].typed_config.config"),
+        "path": "allow_on_headers_stop_iteration",
+        "value": true,
+    }));
+    let resets = patch(json!({
+        "op": "add",
+        "path": "/default_filter_chain/filters/0/typed_config/local_reply_config",
+        "value": held_resets::local_reply_config(&mesh.proxy),
+    }));
+    let spec = json!({ "targetRef": gateway_ref(mesh), "type": "JSONPatch", "jsonPatches": [hold, resets] });
     let comment = "Lets the filter hold headers, which the extension policy cannot. It needs \
                    extensionApis.enableEnvoyPatchPolicy in Envoy Gateway's own configuration.";
     mesh.resource(&own("EnvoyPatchPolicy"), name, comment, spec)
@@ -94,12 +105,26 @@ fn client_limits(mesh: &Mesh) -> Value {
     let limit = format!("{}Ki", mesh.proxy.buffer_limit.div_ceil(1 << 10).max(64));
     let settings = json!({
         "connection": { "bufferLimit": limit },
-        "# window": "Over HTTP/2 the stream window is the buffer limit.",
-        "http2": { "initialStreamWindowSize": limit, "initialConnectionWindowSize": "1Gi" },
+        "http2": {
+            "# window": "Over HTTP/2 the stream window is the buffer limit.",
+            "initialStreamWindowSize": limit,
+            "initialConnectionWindowSize": "1Gi",
+            "# invalid": "One invalid request must not cut the other calls on its connection.",
+            "onInvalidMessage": FAIL_ALONE,
+        },
         "# idle": "The default of 5 minutes would cut a call before its deadline.",
         "timeout": { "http": { "streamIdleTimeout": listeners::idle_timeout(&mesh.proxy) } },
-        "# strip": "No client may pick a backend, even while the filter is down.",
-        "headers": { "earlyRequestHeaders": { "remove": listeners::RESERVED_HEADERS } },
+        "headers": {
+            "# strip": "No client may pick a backend, even while the filter is down.",
+            "earlyRequestHeaders": { "remove": listeners::RESERVED_HEADERS },
+            "# underscores": "Otherwise a request with a header such as session_id gets a 400.",
+            "withUnderscoresAction": "Allow",
+        },
+        "# old": "Otherwise HTTP/1.0 gets a 426.",
+        "http1": { "http10": {} },
+        "# slashes": "A model's name in a path may have an escaped slash, which by default gets a redirect. \
+                      Mind this where a policy on the same Gateway authorizes by path.",
+        "path": { "escapedSlashesAction": "KeepUnchanged" },
     });
     let comment = "Required. Envoy Gateway's buffers default to 32 KiB, and the filter's \
                    `buffer_limit` must never be above them.";
@@ -118,6 +143,13 @@ fn backend_limits(mesh: &Mesh) -> Value {
         settings["#"] = json!("vLLM and llama.cpp close a connection after 5 idle seconds.");
         settings["timeout"] =
             json!({ "http": { "connectionIdleTimeout": clusters::IDLE_TIMEOUT } });
+    }
+    if mesh.upstreams.iter().any(|upstream| upstream.backend.http2) {
+        settings["circuitBreaker"]["maxRequestsPerConnection"] = json!(http2::MAX_REQUESTS);
+        settings["# shared"] = json!(
+            "Calls share an HTTP/2 connection. Neither an invalid reply nor clients that give up may close it."
+        );
+        settings["http2"] = json!({ "onInvalidMessage": FAIL_ALONE });
     }
     policy(mesh, "BackendTrafficPolicy", comment, settings)
 }

@@ -8,7 +8,7 @@ use tokenclock_core::names::header;
 use super::{labels, sidecars, traffic};
 use crate::deploy::envoy::bootstrap::{self, FILTER};
 use crate::deploy::envoy::document::extend;
-use crate::deploy::envoy::{OnFailure, Setup, clusters, listeners};
+use crate::deploy::envoy::{OnFailure, Setup, clusters, held_resets, inner_hop, listeners};
 use crate::deploy::generate::mesh::{Mesh, present};
 
 pub const ENVOY_FILTER: &str = "networking.istio.io/v1alpha3 EnvoyFilter";
@@ -85,7 +85,7 @@ pub fn proxy_settings(mesh: &Mesh) -> Value {
             patches.push(merge("CLUSTER", json!({ "cluster": { "name": name } }), reads));
         }
     }
-    let comment = "Buffer limits, reserved headers and the access log on the gateway.";
+    let comment = "Protocols, buffer limits, reserved headers and the access log on the gateway.";
     on_gateway(mesh, &format!("{}-settings", mesh.settings.name), comment, patches.into())
 }
 
@@ -93,13 +93,15 @@ fn manager(mesh: &Mesh) -> Value {
     let proxy = &mesh.proxy;
     let mut fields = listeners::stream_limits(proxy);
     extend(&mut fields, listeners::prompt_close());
+    extend(&mut fields, listeners::http1_clients());
+    extend(&mut fields, held_resets::local_replies(proxy));
     if proxy.setup == Setup::TwoHops {
         // The other reserved headers come from the sidecar, which overwrites the client's.
         extend(&mut fields, listeners::strip_headers(&[header::BACKEND]));
-        let mut marking = listeners::mark_held_resets();
-        marking["local_reply_config"]["mappers"][0]["status_code"] =
-            sidecars::mark_status(mesh).clone();
-        extend(&mut fields, marking);
+        extend(&mut fields, inner_hop::listener_end());
+        if let Some(mark) = held_resets::marking_mapper(&mut fields) {
+            mark["status_code"] = sidecars::mark_status(mesh).clone();
+        }
     } else {
         extend(&mut fields, listeners::strip_headers(&listeners::RESERVED_HEADERS));
     }

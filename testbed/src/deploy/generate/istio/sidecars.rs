@@ -9,7 +9,7 @@ use super::PORT;
 use super::filter::ENVOY_FILTER;
 use super::traffic::{DESTINATION_RULE, VIRTUAL_SERVICE};
 use crate::deploy::deployment::whole_number;
-use crate::deploy::envoy::routes;
+use crate::deploy::envoy::{http2, routes};
 use crate::deploy::generate::mesh::{Mesh, Service};
 
 /// Obsolete, so no backend sends it; a 5xx, so it is still a fair answer if no retry follows.
@@ -68,6 +68,13 @@ fn affinity(mesh: &Mesh, name: &str, host: &str) -> Value {
         "tls": { "mode": "ISTIO_MUTUAL", "sni": host },
         "#": "Only the replica that saw an attempt fail knows which backend not to try again.",
         "loadBalancer": { "consistentHash": { "httpHeaderName": "x-request-id" } },
+        "connectionPool": { "http": {
+            "# http1": "Each call has a connection to itself, whatever the mesh's default is, so that none \
+                        can cut another.",
+            "h2UpgradePolicy": "DO_NOT_UPGRADE",
+            "# resets": "If you do choose HTTP/2, this keeps clients that give up from closing a shared one.",
+            "maxRequestsPerConnection": http2::MAX_REQUESTS,
+        } },
     });
     let spec = json!({ "host": host, "trafficPolicy": policy });
     mesh.resource(DESTINATION_RULE, name, "How sidecars reach the gateway.", spec)
