@@ -115,6 +115,23 @@ async fn the_shipped_bootstraps_have_no_trap() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_last_releases_two_hops_have_a_trap_in_the_inner_hop() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let released = format!("{ROOT}/testdata/released/upgrade/two-hops");
+    let bootstrap = fs::read_to_string(format!("{released}.envoy.yaml"))?
+        .replace("/tmp/upgrade/filter.yaml", &format!("{released}.filter.yaml"));
+    let output = finished(check(folder.path(), "envoy.yaml", bootstrap)?.arg("--envoy")).await?;
+    let said = String::from_utf8(output.stdout)?;
+    for place in ["listener tokenclock_inner", "cluster tokenclock_inner"] {
+        let fix = "fix: Set `override_stream_error_on_invalid_http_message: true`";
+        assert!(said.contains(&format!("at: {place}\n  {fix}")), "{said}");
+    }
+    assert_eq!(said.matches("error[inner-hop]").count(), 2, "{said}");
+    assert_eq!(output.status.code(), Some(1));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_filter_in_its_own_file_is_found_beside_a_copied_bootstrap() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let spec = Spec::new(Setup::Held, [envoy::Backend::new("a", "http://a")], json!({"mod": 1}));

@@ -212,6 +212,59 @@ fn retry_policy() {
 }
 
 #[test]
+fn the_connection_between_the_hops() {
+    const OPTIONS: &str =
+        "/typed_extension_protocol_options/envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
+    let unguarded = || json!({"override_stream_error_on_invalid_http_message": null});
+    let by_listener =
+        changed(two_hops(), &[INNER, MANAGER, "/http2_protocol_options"], unguarded());
+    assert_finds(&by_listener, &[]);
+    assert_finds(
+        &changed(
+            by_listener,
+            &[INNER, MANAGER],
+            json!({"stream_error_on_invalid_http_message": null}),
+        ),
+        &["error[inner-hop] One invalid request"],
+    );
+    assert_change_finds(
+        &[INNER, MANAGER, "/http2_protocol_options"],
+        json!({"override_stream_error_on_invalid_http_message": false}),
+        &["error[inner-hop] One invalid request"],
+    );
+    assert_change_finds(
+        &[TO_INNER, OPTIONS, "/explicit_http_config/http2_protocol_options"],
+        unguarded(),
+        &["error[inner-hop] One invalid reply"],
+    );
+    for limit in [json!(null), json!(0), json!(1000)] {
+        assert_change_finds(
+            &[TO_INNER, OPTIONS, "/common_http_protocol_options"],
+            json!({"max_requests_per_connection": limit}),
+            &["error[inner-hop] `max_requests_per_connection: 200`"],
+        );
+    }
+    // Over HTTP/1.1 no calls share a connection.
+    assert_change_finds(&[TO_INNER], json!({"typed_extension_protocol_options": null}), &[]);
+}
+
+#[test]
+fn causes_come_before_their_consequences() {
+    let unseen = || json!({"route_config": null, "rds": {"route_config_name": "r", "config_source": {"ads": {}}}});
+    assert_finds(
+        &changed(changed(two_hops(), &[FRONT, MANAGER], unseen()), &[INNER, MANAGER], unseen()),
+        &["warning[backend-route] not in the file", "error[retry-policy] no front hop"],
+    );
+
+    // The timeout is too short only for the default `total`, which a rejected configuration leaves.
+    let timed =
+        changed(two_hops(), &[INNER, MANAGER, HOST, "/routes/0/route"], json!({"timeout": "600s"}));
+    let report = report(&configured(timed, json!({"mod": 1})));
+    let traps = Vec::from_iter(report.findings.iter().map(|finding| finding.trap));
+    assert_eq!(traps[..2], ["configuration", "route-timeout"], "{report}");
+}
+
+#[test]
 fn circuit_breakers() {
     let defaults = || json!({"circuit_breakers": null});
     assert_change_finds(

@@ -4,6 +4,16 @@ use std::fmt;
 
 /// A big gateway repeats one mistake on many routes.
 const PLACES_SHOWN: usize = 3;
+/// The findings that can be the reason for later ones, or make them moot: what the filter is told,
+/// whether it runs, what it may do, where calls go, and whether a front hop retries.
+const CAUSES: [(&str, Severity); 6] = [
+    ("configuration", Severity::Error),
+    ("filter-order", Severity::Error),
+    ("hold-option", Severity::Error),
+    ("backend-route", Severity::Error),
+    ("backend-route", Severity::Warning),
+    ("retry-policy", Severity::Error),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -23,12 +33,20 @@ pub struct Finding {
     pub fix: String,
 }
 
+impl Finding {
+    /// Its place among the [`CAUSES`]. All other findings come after them.
+    fn stage(&self) -> usize {
+        CAUSES.iter().position(|&cause| cause == (self.trap, self.severity)).unwrap_or(CAUSES.len())
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Report {
     /// Where the filter is, and in which set-up.
     pub sites: Vec<String>,
     /// That is a choice, not a trap, but it may have been made unawares.
     pub has_drop_in: bool,
+    /// Causes before their consequences, and otherwise errors before warnings.
     pub findings: Vec<Finding>,
 }
 
@@ -73,7 +91,7 @@ impl At<'_> {
                 report.findings.push(Finding { severity, trap, places: vec![place], problem, fix })
             }
         }
-        report.findings.sort_by_key(|finding| finding.severity);
+        report.findings.sort_by_key(|finding| (finding.stage(), finding.severity));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use indicatif::HumanBytes;
 
+use super::clusters::{http2, place};
 use crate::deploy::check::envoy::hops::{DEFAULT_BUFFER, Route, Site};
 use crate::deploy::check::envoy::node::Node;
 use crate::deploy::check::envoy::{Report, Severity};
@@ -144,20 +145,6 @@ fn streams(cluster: Node, admitted: Option<u64>, report: &mut Report) {
 fn thresholds(cluster: Node<'_>) -> Node<'_> {
     let mut listed = cluster.list("circuit_breakers.thresholds");
     listed.find(|limits| !limits.at("priority").is("HIGH")).unwrap_or(Node::MISSING)
-}
-
-/// The cluster's HTTP/2 options, if it may speak HTTP/2.
-fn http2(cluster: Node<'_>) -> Option<Node<'_>> {
-    let typed = cluster.at("typed_extension_protocol_options").0.as_object().into_iter().flatten();
-    let choices = typed.flat_map(|(_, options)| {
-        let modes = ["explicit_http_config", "auto_config", "use_downstream_protocol_config"];
-        modes.map(|mode| Node(options).unpack().1.at(mode))
-    });
-    choices.chain([cluster]).map(|it| it.at("http2_protocol_options")).find(|it| it.exists())
-}
-
-fn place(cluster: Node) -> String {
-    format!("cluster {}", cluster.at("name").text())
 }
 
 fn size(bytes: u64) -> String {

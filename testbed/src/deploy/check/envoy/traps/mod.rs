@@ -1,7 +1,9 @@
 //! The traps, one function each. docs/check.md lists them.
 
+mod clusters;
 mod filters;
 mod headers;
+mod inner_hop;
 mod limits;
 mod observing;
 mod retries;
@@ -12,13 +14,14 @@ pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 15] = [
+pub const ALL: [fn(&Site, &mut Report); 16] = [
     filters::hold_option,
     filters::order,
     timeouts::of_routes,
     timeouts::of_listeners,
     retries::front_hop,
     retries::behind_the_filter,
+    inner_hop::shared_connection,
     limits::listener_buffer,
     limits::backend_reads,
     limits::retried_body,
