@@ -116,6 +116,26 @@ spec:
               name: envoy.access_loggers.extension_filters.cel
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/interactions\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"error\":{\"code\":\"upstream_error\",\"message\":\"upstream_error: the backend reset the connection before it had answered\"}}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
                 expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/api/chat\") || request.url_path.endsWith(\"/api/generate\"))"
           status_code: 503
           headers_to_add:
@@ -151,6 +171,46 @@ spec:
             content_type: application/json
             text_format_source:
               inline_string: "{\"error\":\"upstream_error: the backend reset the connection before it had answered\",\"error_type\":\"overloaded\",\"code\":\"upstream_error\"}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/v2/chat\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"code\":\"upstream_error\"}"
+        - filter:
+            extension_filter:
+              name: envoy.access_loggers.extension_filters.cel
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (request.url_path.endsWith(\"/converse\") || request.url_path.endsWith(\"/converse-stream\") || request.url_path.endsWith(\"/invoke\") || request.url_path.endsWith(\"/invoke-with-response-stream\"))"
+          status_code: 503
+          headers_to_add:
+          - header:
+              key: x-tokenclock-reason
+              value: upstream_error
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - header:
+              key: x-tokenclock-backend
+              value: "%REQ(x-tokenclock-backend)%"
+            append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          body_format_override:
+            content_type: application/json
+            text_format_source:
+              inline_string: "{\"__type\":\"ServiceUnavailableException\",\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"reason\":\"upstream_error\"}"
         - filter:
             extension_filter:
               name: envoy.access_loggers.extension_filters.cel

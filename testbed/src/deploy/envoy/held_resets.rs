@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokenclock_core::config::{Config, Pattern};
 use tokenclock_core::names::{Outcome, header};
-use tokenclock_core::wire::{Dialect, Endpoint, Failure};
+use tokenclock_core::wire::{Api, Failure, Operation};
 
 use super::bootstrap::extension;
 use super::document::extend;
@@ -69,7 +69,7 @@ pub fn local_reply_config(proxy: &ProxySettings) -> Value {
         }
         mappers.extend(errors_by_path());
     }
-    mappers.push(error(None, body(Dialect::Chat)));
+    mappers.push(error(None, body(Api::Chat)));
     json!({
         "#": "When a backend resets while its headers are held, Envoy's own reply bypasses the filter. \
               These say what the filter would have said.",
@@ -97,7 +97,7 @@ pub fn mark_for_retry(longest_call: Duration) -> Value {
               most attempts that it allows, plus the polls of a loading model that fit in the call's age.",
     });
     let wanted = format!("{pass} <= {MAX_ATTEMPTS} || ({after_polls})");
-    extend(&mut mapper, error(Some(&wanted), body(Dialect::Chat)));
+    extend(&mut mapper, error(Some(&wanted), body(Api::Chat)));
     mapper["headers_to_add"] = json!([reason(), set_header(header::RETRY, "reset")]);
     mapper
 }
@@ -106,16 +106,16 @@ pub fn mark_for_retry(longest_call: Duration) -> Value {
 fn errors_by_path() -> Vec<Value> {
     let mut forms: Vec<(String, Vec<String>)> = Vec::new();
     for (start, ending) in PATHS {
-        let Some(endpoint) = Endpoint::recognise("POST", &format!("{start}{ending}")) else {
+        let Some(operation) = Operation::recognise("POST", &format!("{start}{ending}")) else {
             continue;
         };
-        let (form, test) = (body(endpoint.dialect), path_test("endsWith", ending));
+        let (form, test) = (body(operation.dialect), path_test("endsWith", ending));
         match forms.iter_mut().find(|(known, _)| *known == form) {
             Some((_, tests)) => tests.push(test),
             None => forms.push((form, vec![test])),
         }
     }
-    forms.retain(|(form, _)| *form != body(Dialect::Chat));
+    forms.retain(|(form, _)| *form != body(Api::Chat));
     forms.into_iter().map(|(form, tests)| error(Some(&tests.join(" || ")), form)).collect()
 }
 
@@ -160,8 +160,8 @@ fn reason() -> Value {
     set_header(header::REASON, FAILURE.reason.as_str())
 }
 
-fn body(dialect: Dialect) -> String {
-    String::from_utf8_lossy(&dialect.error_body(&FAILURE)).into_owned()
+fn body(dialect: impl Into<Api>) -> String {
+    String::from_utf8_lossy(&dialect.into().error_body(&FAILURE)).into_owned()
 }
 
 #[cfg(test)]
@@ -171,8 +171,8 @@ mod tests {
     #[test]
     fn each_form_of_error_has_a_path() {
         let mut mappers = errors_by_path();
-        mappers.push(error(None, body(Dialect::Chat)));
-        for &dialect in Dialect::ALL {
+        mappers.push(error(None, body(Api::Chat)));
+        for &dialect in Api::ALL {
             let sends = |mapper: &Value| {
                 mapper["body_format_override"]["text_format_source"]["inline_string"]
                     == body(dialect)

@@ -11,8 +11,7 @@ fn held_reset() -> Script {
 
 /// In the held set-up, on any platform.
 pub async fn assert_reset_is_an_error_in_each_dialect(proxy: &str, a: &Backend) -> Result<()> {
-    let body =
-        json!({"model": "m", "stream": true, "max_tokens": 9, "messages": [], "inputs": "x"});
+    let body = json!({"model": "m", "stream": true, "messages": [{}], "input": "x", "inputs": "x"});
     for (dialect, path, place_of_reason) in [
         (Dialect::Chat, "/v1/chat/completions", "/error/code"),
         (Dialect::Responses, "/v1/responses", "/error/code"),
@@ -20,6 +19,9 @@ pub async fn assert_reset_is_an_error_in_each_dialect(proxy: &str, a: &Backend) 
         (Dialect::Gemini, "/v1/models/m:streamGenerateContent?alt=sse", "/error/details/0/reason"),
         (Dialect::Ollama, "/api/chat", "/code"),
         (Dialect::Tgi, "/generate_stream", "/code"),
+        (Dialect::Opaque, "/model/m/converse-stream", "/reason"),
+        (Dialect::Opaque, "/v2/chat", "/code"),
+        (Dialect::Opaque, "/v1beta/interactions", "/error/code"),
     ] {
         let call = Call::new(dialect, path, body.clone());
         let (held, seen) = both_resets(proxy, a, &call).await?;
