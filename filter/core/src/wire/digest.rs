@@ -3,7 +3,7 @@
 /// An event that has more to say than this is taken to be new, which bounds the cost of hashing.
 const MAX_BYTES: u16 = 4096;
 /// The event after a token is nearly always another token, whose hash nobody needs.
-const MAX_BYTES_AFTER_TOKEN: u16 = 256;
+const MAX_BYTES_AFTER_TOKEN: u16 = 128;
 const FNV_PRIME: u32 = 0x0100_0193;
 
 /// A hash of what an event says apart from its output. Ids, clocks and padding are not fed to it.
@@ -23,16 +23,20 @@ impl Default for Digest {
 impl Digest {
     pub const AFTER_TOKEN: Self = Self { hash: 0, room: Some(MAX_BYTES_AFTER_TOKEN) };
 
+    #[inline(always)]
     pub fn add(&mut self, bytes: &[u8]) {
-        self.room = self.room.and_then(|room| room.checked_sub(bytes.len().try_into().ok()?));
-        if self.room.is_none() {
-            return;
+        if let Some(room) = self.room {
+            self.hash(bytes, room);
         }
-        // Punctuation is left out, so that `""`, `[]` and `{}` say nothing.
-        for byte in bytes {
-            if *byte >= b'0' && !matches!(byte, b'[' | b']' | b'{' | b'}') {
-                self.hash = (self.hash ^ u32::from(*byte)).wrapping_mul(FNV_PRIME);
-            }
+    }
+
+    fn hash(&mut self, bytes: &[u8], room: u16) {
+        self.room = u16::try_from(bytes.len()).ok().and_then(|len| room.checked_sub(len));
+        if self.room.is_some() {
+            // Quotes and brackets are left out, so that `""`, `[]` and `{}` say nothing.
+            let counts = |byte: &&u8| **byte >= b'0' && !matches!(**byte | 0x20, b'{' | b'}');
+            let mix = |hash: u32, byte: &u8| (hash ^ u32::from(*byte)).wrapping_mul(FNV_PRIME);
+            self.hash = bytes.iter().filter(counts).fold(self.hash, mix);
         }
     }
 

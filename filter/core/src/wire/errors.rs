@@ -165,7 +165,12 @@ impl ErrorHints {
 
 fn contains(text: &[u8], phrase: &str) -> bool {
     let text = text.get(..SEARCHED_BYTES).unwrap_or(text);
-    text.windows(phrase.len().max(1)).any(|window| window.eq_ignore_ascii_case(phrase.as_bytes()))
+    // Every status and finish reason is searched, so a look at one byte spares most comparisons.
+    let first = phrase.bytes().next().unwrap_or(0) | 0x20;
+    text.windows(phrase.len().max(1)).any(|window| {
+        window.first().is_some_and(|byte| byte | 0x20 == first)
+            && window.eq_ignore_ascii_case(phrase.as_bytes())
+    })
 }
 
 /// The fields that describe an error, inside an `error` object or at an event's top level.

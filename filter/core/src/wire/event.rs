@@ -121,6 +121,7 @@ pub struct Event {
 
 impl Sink for Event {
     /// Providers keep adding fields and events, so what we do not know may well be progress.
+    #[inline(always)]
     fn unnamed(&mut self, bytes: &[u8]) {
         self.digest.add(bytes);
     }

@@ -79,12 +79,15 @@ impl Payload {
             event = Event { last, digest: event.digest, ..Event::default() };
         }
         event.failed |= name == b"error" && !data.is_empty();
-        event.keep_alive |= is_keep_alive(name) || is_keep_alive(data);
-        event.is_blank = matches!(data, b"" | b"{}");
         if event.text_bytes > 0 {
             self.event.digest = Digest::AFTER_TOKEN;
-        } else if name != b"message" {
-            event.digest.add(name);
+        } else {
+            event.keep_alive |= is_keep_alive(name) || is_keep_alive(data);
+            event.is_blank = matches!(data, b"" | b"{}");
+            // `message` is the name of an event that has none.
+            if name != b"message" {
+                event.digest.add(name);
+            }
         }
         self.scanner.reset();
         self.data.clear();

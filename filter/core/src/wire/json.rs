@@ -198,13 +198,16 @@ impl<T: Sink> Scanner<T> {
     fn text(&mut self, rest: &[u8], at: usize, sink: &mut T) -> usize {
         let stop = memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
         let (plain, after) = rest.split_at_checked(stop).unwrap_or((rest, &[]));
+        // Nearly every key is whole and has no escape, and then needs no copy.
+        if self.in_key && self.text.len() == 0 && after.first() == Some(&b'"') {
+            return stop + self.end_key(self.child(plain), sink);
+        }
         self.text.push(plain);
         self.state = match after.first() {
             None => return stop,
             Some(b'\\') => State::Escape,
             Some(_) if self.in_key => {
-                self.end_key(sink);
-                State::Colon
+                return stop + self.end_key(self.child(self.text.bytes()), sink);
             }
             Some(_) => {
                 let text = Json::Text { head: self.text.bytes(), len: self.text.len() };
@@ -215,19 +218,28 @@ impl<T: Sink> Scanner<T> {
         stop + 1
     }
 
-    /// Finds the shape of the value whose key has just been read.
-    fn end_key(&mut self, sink: &mut T) {
-        let Some((parent, _)) = self.open.get(self.depth.wrapping_sub(1)) else { return };
-        let Some(shape) = parent.child(self.text.bytes()) else {
-            (self.shape, self.unnamed) = (None, !parent.ignores_other_keys);
-            return;
+    fn parent(&self) -> Option<&'static Shape<T>> {
+        self.open.get(self.depth.wrapping_sub(1)).map(|(shape, _)| *shape)
+    }
+
+    fn child(&self, key: &[u8]) -> Option<&'static Shape<T>> {
+        self.parent()?.child(key)
+    }
+
+    /// Takes a key's closing quote. `shape` is that of its value, if the parent names the key.
+    fn end_key(&mut self, shape: Option<&'static Shape<T>>, sink: &mut T) -> usize {
+        (self.shape, self.unnamed) = match shape {
+            None => (None, self.parent().is_some_and(|parent| !parent.ignores_other_keys)),
+            Some(shape) => {
+                if let Some(on_key) = shape.on_key {
+                    on_key(sink);
+                }
+                // A new kind of event may have a string or a number where known kinds have an object.
+                let unnamed = shape.handler.is_none() && !shape.ignores_other_keys;
+                (if shape.is_ignored() { None } else { Some(shape) }, unnamed)
+            }
         };
-        if let Some(on_key) = shape.on_key {
-            on_key(sink);
-        }
-        self.shape = if shape.is_ignored() { None } else { Some(shape) };
-        // A new kind of event may have a string or a number where the known kinds have an object.
-        self.unnamed = shape.handler.is_none() && !shape.ignores_other_keys;
+        self.enter(State::Colon)
     }
 
     fn escape(&mut self, byte: u8) -> usize {
