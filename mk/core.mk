@@ -27,7 +27,7 @@ FUZZ_SECONDS ?= 600
 fuzz: ## Fuzz each parser for ten minutes (FUZZ_TARGETS, FUZZ_SECONDS)
 	@command -v cargo-fuzz >/dev/null || { \
 		echo "Building cargo-fuzz from crates.io into $(CACHE)/tools"; \
-		$(INSTALL_TOOL) cargo-fuzz --root $(CACHE)/tools; }
+		$(INSTALL_TOOL) --locked cargo-fuzz --root $(CACHE)/tools; }
 	filter/core/fuzz/run.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Nothing is linked, so naming a libFuzzer spares compiling the real one.
