@@ -10,6 +10,7 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     check_stream(Api::Chat, "text/event-stream", body, piece);
     check_stream(Api::Ollama, "application/x-ndjson", body, piece);
     check_stream(Api::Gemini, "application/json", body, piece);
+    check_stream(dialect, "application/x-ndjson", body, piece);
     // With no content type, the first byte chooses the framing.
     check_stream(dialect, "", body, piece);
 });

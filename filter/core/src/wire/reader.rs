@@ -338,6 +338,8 @@ impl StreamReader {
         let body = (spec.error_body)(failure);
         let event = match framing {
             Framing::Sse(_) => (spec.error_event)(&body, failure, self.answer.next_sequence()),
+            // Their error bodies have no `error` key, so a line of one would pass for an event.
+            Framing::Lines if matches!(self.dialect, Api::Bedrock | Api::Cohere) => return None,
             Framing::Lines => format!("{body}\n"),
             Framing::Array(array) => array.ending_with(&body),
             Framing::Frames(_) => return Some(bedrock::error_frame(failure)),

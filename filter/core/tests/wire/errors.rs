@@ -8,7 +8,7 @@ use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::invariants::{STALL, check_stream, summarise};
 use crate::oracle::sse_data;
-use crate::samples::{JSON, SAMPLES, Sample};
+use crate::samples::{JSON, NDJSON, SAMPLES, SSE, Sample};
 use crate::{event, sse_reader};
 
 #[test]
@@ -157,6 +157,14 @@ fn our_error_bodies_have_the_reason_where_each_client_looks() {
         };
         assert_eq!(body.pointer(reason).unwrap(), "stall_timeout", "{dialect}");
         assert_eq!(body.pointer(message).unwrap(), "stall_timeout: no \"output\" for 3s");
+    }
+}
+
+#[test]
+fn our_error_event_is_one_in_a_framing_that_the_dialect_does_not_use() {
+    for dialect in Api::ALL {
+        check_stream(*dialect, SSE, b": hello\n\n", 2);
+        check_stream(*dialect, NDJSON, b"{}\n", 2);
     }
 }
 

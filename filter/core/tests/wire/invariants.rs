@@ -103,7 +103,7 @@ pub fn check_request(dialect: Api, body: &[u8], piece: usize) {
     assert_eq!(after, before, "{shown}");
 }
 
-const EDITED_KEYS: [&str; 19] = [
+const EDITED_KEYS: [&str; 23] = [
     "model",
     "max_tokens",
     "max_completion_tokens",
@@ -113,7 +113,11 @@ const EDITED_KEYS: [&str; 19] = [
     "max_gen_len",
     "min_tokens",
     "thinking",
+    "thinking_config",
+    "thinking_level",
+    "thinkingConfig",
     "reasoning",
+    "reasoning_effort",
     "reasoning_config",
     "reasoningConfig",
     "inferenceConfig",

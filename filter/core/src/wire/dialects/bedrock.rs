@@ -34,7 +34,8 @@ pub static SPEC: Spec = Spec {
     cap: CapRules::NEVER_ADDED,
     event: &EVENT,
     error_body,
-    ..chat::SPEC
+    // For a gateway that has turned the frames into server-sent events.
+    error_event: |body, _, _| format!("event: error\ndata: {body}\n\n"),
 };
 
 static CAP: Shape<RequestFields> = object(&[
