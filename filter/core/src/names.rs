@@ -60,6 +60,8 @@ words! {
         InvalidHeader,
         UpstreamError,
         ClientGone,
+        /// The client paused its upload for too long.
+        UploadTimeout,
     }
 }
 
@@ -142,7 +144,7 @@ words! {
         Throttled,
         ServerError,
         ContextLength,
-        /// The backend found fault with the request.
+        /// The backend found fault with the request, or redirected it.
         Rejected,
         /// Envoy or another filter ended the attempt.
         Proxy,
@@ -156,7 +158,7 @@ words! {
         RequestTooLarge,
         HeadersNotHeld,
         TimedByBytes,
-        /// The stream was cut with a bare reset.
+        /// The stream was cut with a bare reset, or with `slow_reader` may have been.
         NoErrorEvent,
         /// This retry knew nothing of the attempts before it.
         NoCallRecord,
@@ -164,6 +166,15 @@ words! {
         NoFrontHop,
         /// The answer was whole, but the backend never closed the stream.
         LeftOpen,
+        /// The body is compressed, so it could not be changed or routed on.
+        RequestCompressed,
+        /// The request is signed, so a change that the configuration asks for was not made.
+        RequestSigned,
+        /// `max_output_tokens` was not added, since the backend might refuse it, or has.
+        CapNotAdded,
+        /// The stream stopped or slowed, and the filter could not tell whether the backend had, or
+        /// the client was not reading.
+        SlowReader,
     }
 }
 

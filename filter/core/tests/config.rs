@@ -169,3 +169,40 @@ fn a_star_stands_for_any_text() {
         assert_eq!(Pattern(pattern.into()).matches(text.as_bytes()), matches, "{pattern} {text}");
     }
 }
+
+#[test]
+fn a_number_in_quotes_is_that_number() {
+    let parse = |text: &str| Config::parse(text.as_bytes());
+    let plain = r#"{"backends":{"a":{"max_concurrent":32}},"retry":{"budget_ratio":0.5}}"#;
+    let quoted = r#"{"backends":{"a":{"max_concurrent":"32"}},"retry":{"budget_ratio":"0.5"}}"#;
+    assert_eq!(parse(quoted).unwrap(), parse(plain).unwrap());
+    for bad in ["32.5", "-1", "many", "", "inf"] {
+        let error = parse(&quoted.replace("32", bad)).unwrap_err();
+        assert_eq!(error.path, "backends.a.max_concurrent", "{bad}");
+    }
+}
+
+#[test]
+fn a_written_hold_that_ends_before_the_first_token_deadline_is_warned_of_once() {
+    let warnings = |config: serde_json::Value| {
+        Config::parse(config.to_string().as_bytes()).unwrap().warnings()
+    };
+    assert_eq!(warnings(json!({})), [""; 0]);
+    assert_eq!(warnings(json!({ "deadlines": { "first_token": "32s" } })), [""; 0]);
+    assert_eq!(warnings(json!({ "deadlines": { "first_token": "5s", "hold": "20s" } })), [""; 0]);
+
+    let inherited = json!({ "deadlines": { "first_token": "32s", "hold": "30s" }, "rules": [{}] });
+    let [warning] = &warnings(inherited)[..] else { panic!("expected one warning") };
+    assert!(
+        warning
+            .starts_with("deadlines.hold (30s) is not longer than the first_token deadline (32s)")
+    );
+
+    let rules = json!([{ "name": "slow", "deadlines": { "first_token": "1m" } }]);
+    let by_rule = json!({ "deadlines": { "first_token": "5s", "hold": "20s" }, "rules": rules });
+    assert!(warnings(by_rule)[0].starts_with("rule slow: "));
+    let backends = json!({ "a": { "first_token": "1m" } });
+    let by_backend =
+        json!({ "deadlines": { "first_token": "5s", "hold": "20s" }, "backends": backends });
+    assert!(warnings(by_backend)[0].contains("(1m)"));
+}

@@ -20,10 +20,8 @@ use crate::stream::{Env, Followup, HeaderPauseSupport, Step, Stream, Task};
 /// Envoy runs a tick's replies inside one another, and some hundreds overflow the VM's stack.
 const MOST_ACTIONS: usize = 64;
 
-/// A tick this late means that the worker stood still. What came meanwhile is read before anything
-/// is cut for not having come.
+/// A tick this late means that the worker has stood still.
 const STOOD_STILL: Duration = Duration::from_millis(100);
-const CATCH_UP: Duration = Duration::from_millis(20);
 
 /// How long after it asks a stream is looked at again. A cut stream is reset then, and clients lose
 /// an error event if the reset follows sooner.
@@ -74,7 +72,8 @@ pub struct Worker<H> {
     revisits: VecDeque<(Instant, u32)>,
     /// When the next tick is set for.
     tick_due: Option<Instant>,
-    catching_up: bool,
+    /// The same, or the end of the last standstill if that tick has still not come.
+    tick_expected: Option<Instant>,
 }
 
 impl<H: Host> Worker<H> {
@@ -84,7 +83,11 @@ impl<H: Host> Worker<H> {
         host.set_tick_period(Duration::ZERO);
         let (name, now) = (host.text_property(Property::PluginName), host.now());
         let (store, sink) = (Rc::new(host.clone()), Box::new(host.clone()));
-        let guard = Guard::new(config, &name, store, sink, now.as_micros());
+        let warnings = config.warnings();
+        let mut guard = Guard::new(config, &name, store, sink, now.as_micros());
+        if !warnings.is_empty() {
+            guard.warn_once("settings", |_| warnings.join("; "));
+        }
         Rc::new_cyclic(|this| {
             RefCell::new(Self {
                 root,
@@ -95,13 +98,14 @@ impl<H: Host> Worker<H> {
                 watched: VecDeque::new(),
                 revisits: VecDeque::new(),
                 tick_due: None,
-                catching_up: false,
+                tick_expected: None,
             })
         })
     }
 
     /// The request's headers have come.
     pub fn open(&mut self, id: u32, end: bool) -> (Role, Flow) {
+        self.read_clock();
         let env = &mut self.env;
         if claim::is_claimed(&env.host) {
             env.guard.warn_once("twice", |_| claim::WARNING.into());
@@ -109,7 +113,6 @@ impl<H: Host> Worker<H> {
         }
         let block = env.host.headers(Side::Request);
         let headers = block.parse();
-        env.now = env.host.now();
         if headers.get(header::BACKEND).is_some() {
             env.host.change_header(Side::Request, &Change::Remove(header::BACKEND));
         }
@@ -156,20 +159,14 @@ impl<H: Host> Worker<H> {
 
     pub fn close(&mut self, id: u32) {
         if let Some(stream) = self.streams.remove(&id) {
-            self.env.now = self.env.host.now();
+            self.read_clock();
             stream.close(&mut self.env);
             self.tick_in_time();
         }
     }
 
     pub fn tick(&mut self) {
-        let now = self.env.host.now();
-        let late = self.tick_due.take().is_some_and(|due| now - due > STOOD_STILL);
-        self.env.now = now;
-        self.catching_up = late && !self.catching_up;
-        if self.catching_up {
-            return self.tick_at(Some(now + CATCH_UP));
-        }
+        self.read_clock();
         let mut actions_left = MOST_ACTIONS;
         self.revisit_streams(&mut actions_left);
         self.watch_uploads(&mut actions_left);
@@ -181,13 +178,26 @@ impl<H: Host> Worker<H> {
         self.env.guard.retire(self.env.host.now());
     }
 
+    /// After a standstill, Envoy may show a deadline before the data that met it. Whichever callback
+    /// comes first tells the core, which moves the deadlines.
+    fn read_clock(&mut self) {
+        let now = self.env.host.now();
+        self.env.now = now;
+        if let Some(expected) = self.tick_expected
+            && now > expected + STOOD_STILL
+        {
+            self.env.guard.note_standstill(now - expected);
+            self.tick_expected = Some(now);
+        }
+    }
+
     /// Runs a callback of the stream that is Envoy's current context.
     fn on_stream(
         &mut self,
         id: u32,
         callback: impl FnOnce(&mut Stream, &mut Env<H>) -> Step,
     ) -> Flow {
-        self.env.now = self.env.host.now();
+        self.read_clock();
         let Some(stream) = self.streams.get_mut(&id) else { return Flow::Continue };
         let step = callback(stream, &mut self.env);
         self.finish_callback(id, step)
@@ -266,7 +276,7 @@ impl<H: Host> Worker<H> {
 
     fn tick_in_time(&mut self) {
         let due = self.next_wake().map(|due| due.max(self.env.now + SOON));
-        if !self.catching_up && due.is_some_and(|due| self.tick_due.is_none_or(|set| due < set)) {
+        if due.is_some_and(|due| self.tick_due.is_none_or(|set| due < set)) {
             self.tick_at(due);
         }
     }
@@ -276,6 +286,7 @@ impl<H: Host> Worker<H> {
         let now = self.env.now;
         let ms = due.map(|due| ((due - now).as_micros() as u64).div_ceil(1000).max(1));
         self.tick_due = due.map(|due| due.max(now));
+        self.tick_expected = self.tick_due;
         self.env.host.set_tick_period(Duration::from_millis(ms.unwrap_or(0)));
     }
 }

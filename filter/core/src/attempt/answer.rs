@@ -3,18 +3,19 @@
 use core::time::Duration;
 
 use super::fault::Fault;
+use super::rate::RateWindow;
 use super::throttle;
 use super::window::Window;
 use crate::fleet::report::Sample;
 use crate::gaps::{Arrivals, GapStats};
 use crate::headers::Headers;
-use crate::names::header;
+use crate::names::{Cause, header};
 use crate::request::Request;
 use crate::time::Instant;
 use crate::wire::{Reading, StreamKind, StreamReader, classify_error};
 
-/// An event can hold many tokens. For the rate floor, it counts as one for each this many bytes.
-const BYTES_PER_TOKEN: usize = 4;
+/// A client that reads nothing was measured to hold a stream up after 136 KB at the soonest.
+const FEWEST_BUFFERED_BYTES: usize = 128 << 10;
 
 /// An error says what it is within this many bytes.
 const ERROR_START: usize = 4096;
@@ -30,6 +31,8 @@ pub struct Head {
     /// The backend sent `x-should-retry: false`.
     pub declines_retry: bool,
     pub has_length: bool,
+    /// It is plain JSON with the status 200, in which some gateways report an error.
+    pub may_hide_error: bool,
     /// It has a header that the filter sets too.
     pub has_our_labels: bool,
 }
@@ -38,6 +41,7 @@ pub struct Head {
 pub struct Times {
     pub headers: Instant,
     pub first_byte: Option<Instant>,
+    pub last_byte: Option<Instant>,
     pub first_token: Option<Instant>,
     pub first_text: Option<Instant>,
     pub last_progress: Option<Instant>,
@@ -52,18 +56,42 @@ pub struct News {
     pub routine: bool,
 }
 
+/// What decides which deadlines run.
+#[derive(Clone, Copy, PartialEq)]
+struct ClockSwitches {
+    kind: StreamKind,
+    has_token: bool,
+    has_progress: bool,
+    works_quietly: bool,
+    rate_runs: bool,
+    ended: bool,
+}
+
+/// What may come between this answer's tokens, without the backend being slow.
+struct Expectations {
+    tool_calls: bool,
+    reasoning: bool,
+    /// Past this many bytes, a client that does not read.
+    buffered_bytes: u64,
+}
+
 pub struct Answer {
     head: Head,
+    expects: Expectations,
+    /// It has a declared length, and may or may not be a stream.
+    must_keep_length: bool,
+    bytes: u64,
     reader: StreamReader,
-    /// The start of the body, for a status that is an error.
+    /// The start of the body, for a status that is an error or a redirect.
     error_body: Option<Vec<u8>>,
     times: Times,
     tokens: u64,
     gaps: GapStats,
     arrivals: Arrivals,
     window: Window,
-    /// The start of the current rate window, and the tokens since.
-    rate: Option<(Instant, u64)>,
+    /// How many of the next gaps show the proxy's own standstill.
+    unfair_gaps: u8,
+    rate: RateWindow,
 }
 
 /// `unix_ms` is the wall clock, against which dates are read.
@@ -80,25 +108,43 @@ pub fn read_head(headers: &Headers, status: u16, unix_ms: u64) -> Head {
         exhausted_for,
         declines_retry: headers.text(header::SHOULD_RETRY) == Some("false"),
         has_length: headers.get("content-length").is_some(),
+        may_hide_error: status == 200
+            && headers.get("content-encoding").is_none()
+            && headers.text("content-type").is_none_or(|kind| kind.contains("json")),
         has_our_labels: headers.get(header::BACKEND).or(headers.get(header::ATTEMPTS)).is_some(),
     }
 }
 
 impl Answer {
-    pub fn new(now: Instant, request: &Request, headers: &Headers, head: Head) -> Self {
+    pub fn new(
+        now: Instant,
+        request: &Request,
+        headers: &Headers,
+        head: Head,
+        buffer_limit: usize,
+    ) -> Self {
         let (content_type, encoding) =
             (headers.text("content-type"), headers.text("content-encoding"));
         let dialect = request.head().endpoint.dialect;
+        let reader = StreamReader::new(dialect, request.streams(), content_type, encoding);
         Self {
             head,
-            reader: StreamReader::new(dialect, request.streams(), content_type, encoding),
-            error_body: (head.status >= 400).then(Vec::new),
+            expects: Expectations {
+                tool_calls: request.offers_tools(),
+                reasoning: request.may_reason_unseen(),
+                buffered_bytes: buffer_limit.max(FEWEST_BUFFERED_BYTES) as u64,
+            },
+            must_keep_length: head.has_length && reader.is_undecided(),
+            bytes: 0,
+            reader,
+            error_body: (head.status >= 300).then(Vec::new),
             times: Times { headers: now, ..Times::default() },
             tokens: 0,
             gaps: GapStats::default(),
             arrivals: Arrivals::default(),
             window: Window::default(),
-            rate: None,
+            unfair_gaps: 0,
+            rate: RateWindow::default(),
         }
     }
 
@@ -112,6 +158,10 @@ impl Answer {
 
     pub fn times(&self) -> &Times {
         &self.times
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub fn tokens(&self) -> u64 {
@@ -132,11 +182,16 @@ impl Answer {
 
     /// Whether the body is a stream of output, with a first token and gaps.
     pub fn streams(&self) -> bool {
-        self.head.status < 300 && self.reader.kind() != StreamKind::Whole
+        self.head.status == 200 && self.reader.kind() != StreamKind::Whole
     }
 
     pub fn has_events(&self) -> bool {
-        self.head.status < 300 && self.reader.kind() == StreamKind::Events
+        self.head.status == 200 && self.reader.kind() == StreamKind::Events
+    }
+
+    /// Whether an error event could be added to what has come so far.
+    pub fn is_open_to_event(&self) -> bool {
+        self.has_events() && !self.reader.ended() && !self.must_keep_length
     }
 
     /// Whether all that matters has been said, though the backend may not have closed the stream.
@@ -148,21 +203,35 @@ impl Answer {
     /// having ended early.
     pub fn fault(&self) -> Option<Fault> {
         match &self.error_body {
+            Some(_) if self.head.status < 400 => Some(Fault::Upstream(Cause::Rejected)),
             Some(body) => Some(classify_error(self.head.status, body).into()),
+            // Any other success, such as 202, is not an LLM's answer, and is not for the filter to judge.
+            None if self.head.status != 200 => None,
             None => (self.reader.error().map(Fault::from))
                 .or(self.reader.truncated().then_some(Fault::Truncated)),
         }
     }
 
-    /// When the current rate window began, while the rate is a fair measure.
-    pub fn rate_window_start(&self) -> Option<Instant> {
-        let (since, _) = self.rate?;
-        (self.has_events() && !self.reader.in_quiet_work() && !self.reader.ended()).then_some(since)
+    /// Whether the model may be working without showing it, so that silence is no stall.
+    pub fn may_work_quietly(&self) -> bool {
+        !self.reader.ended() && (self.expects.tool_calls || self.works_quietly())
     }
 
-    /// Starts the next rate window, and gives the tokens of the last.
-    pub fn next_rate_window(&mut self, now: Instant) -> Option<u64> {
-        self.rate.replace((now, 0)).map(|(_, tokens)| tokens)
+    /// Whether so much has been sent that the proxy's buffers could be full. Envoy then stops
+    /// reading from the backend, and the filter cannot tell that from a backend that has stopped.
+    pub fn reader_may_be_slow(&self) -> bool {
+        self.bytes > self.expects.buffered_bytes
+    }
+
+    /// When the current rate window began, while the rate is a fair measure.
+    pub fn rate_window_start(&self) -> Option<Instant> {
+        let is_fair = self.has_events() && !self.works_quietly() && !self.reader.ended();
+        if is_fair { self.rate.start() } else { None }
+    }
+
+    /// Whether the rate window that has ended had at least this many tokens, or may yet be excused.
+    pub fn kept_pace(&mut self, now: Instant, least: u64) -> bool {
+        self.rate.judge(now, least, self.expects.tool_calls)
     }
 
     /// The gaps of a stream that was too short to fill a window.
@@ -170,44 +239,63 @@ impl Answer {
         self.window.finish()
     }
 
+    /// The proxy has stood still for this long.
+    pub fn excuse(&mut self, now: Instant, span: Duration) {
+        self.times.last_progress = self.times.last_progress.map(|last| now.min(last + span));
+        // One gap holds the standstill, and the next is cut short by the catching up.
+        self.unfair_gaps = 2;
+        if self.has_first_token() {
+            self.rate.restart(now);
+        }
+    }
+
     pub fn read(&mut self, now: Instant, chunk: &[u8], end: bool) -> News {
         if !chunk.is_empty() {
             self.times.first_byte.get_or_insert(now);
+            self.times.last_byte = Some(now);
         }
         if let Some(start) = &mut self.error_body {
             start.extend(chunk.iter().take(ERROR_START - start.len()));
             self.times.last_progress = Some(now);
             return News { first_token: false, sample: None, routine: false };
         }
-        let (before, was_quiet) = (self.clock_switches(), self.reader.in_quiet_work());
-        let had_token = self.has_first_token();
+        let (before, tool_calls) = (self.clock_switches(), self.reader.tool_calls());
         let reading = self.reader.read(chunk);
-        let mut sample = self.note(now, reading, was_quiet);
+        // Tool calls come in bursts after long silences. That is the model, not the load.
+        let is_quiet = before.works_quietly || self.reader.tool_calls() != tool_calls;
+        let mut sample = self.note(now, reading, is_quiet);
         if end {
             let reading = self.reader.finish();
-            sample = self.note(now, reading, was_quiet).or(sample);
+            sample = self.note(now, reading, is_quiet).or(sample);
         }
-        let routine = !end && self.reader.error().is_none() && self.clock_switches() == before;
-        News { first_token: self.has_first_token() && !had_token, sample, routine }
+        self.bytes += chunk.len() as u64;
+        let after = self.clock_switches();
+        let routine = !end && after == before && self.reader.error().is_none();
+        News { first_token: after.has_token && !before.has_token, sample, routine }
     }
 
-    /// What decides which deadlines run.
-    fn clock_switches(&self) -> [bool; 4] {
-        [
-            self.has_first_token(),
-            self.times.last_progress.is_some(),
-            self.reader.in_quiet_work(),
-            self.reader.ended(),
-        ]
+    /// The backend has announced quiet work, or the model is reasoning and may show only some of it.
+    fn works_quietly(&self) -> bool {
+        self.reader.in_quiet_work() || (self.expects.reasoning && self.times.first_text.is_none())
+    }
+
+    fn clock_switches(&self) -> ClockSwitches {
+        ClockSwitches {
+            kind: self.reader.kind(),
+            has_token: self.has_first_token(),
+            has_progress: self.times.last_progress.is_some(),
+            works_quietly: self.works_quietly(),
+            rate_runs: self.rate.start().is_some(),
+            ended: self.reader.ended(),
+        }
     }
 
     fn note(&mut self, now: Instant, reading: Reading, was_quiet: bool) -> Option<Sample> {
-        // Tool calls come in bursts after long silences. That is the model, not the load.
         let steady = self.has_events() && !was_quiet && !self.reader.in_quiet_work();
         if reading.progress {
             self.times.last_progress = Some(now);
-            if !steady && self.has_first_token() {
-                self.rate = Some((now, 0));
+            if self.has_first_token() && !steady {
+                self.rate.restart(now);
             }
         }
         if reading.tokens == 0 || !self.streams() {
@@ -218,10 +306,13 @@ impl Answer {
             self.times.first_text.get_or_insert(now);
         }
         self.tokens += u64::from(reading.tokens);
-        let weight = (reading.text_bytes / BYTES_PER_TOKEN).max(reading.tokens as usize);
-        self.rate.get_or_insert((now, 0)).1 += weight as u64;
+        self.rate.add(now, &reading);
         let gap = self.arrivals.note(now, reading.tokens)?;
         self.gaps.add(gap);
-        if steady { self.window.add(gap) } else { None }
+        if self.unfair_gaps > 0 {
+            self.unfair_gaps -= u8::from(gap.micros > 0);
+            return None;
+        }
+        if steady && !self.reader_may_be_slow() { self.window.add(gap) } else { None }
     }
 }

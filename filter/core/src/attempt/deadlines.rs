@@ -14,6 +14,10 @@ pub enum Deadline {
     Total,
     /// A waiter's next look at its choices, and at `queue` or `model_load`.
     Look,
+    /// `upload`, from the last bytes of a request that is not whole yet.
+    Upload,
+    /// A short pause in such an upload, after which its slot goes to others.
+    IdleSlot,
     /// `first_token`, from dispatch, or from the request's last byte if that came later.
     FirstToken,
     /// `stall` or `tool_call_stall`, from the last progress.

@@ -11,14 +11,20 @@ use crate::wire::ErrorKind;
 pub enum Fault {
     /// Says which of the filter's own headers is malformed, and how.
     InvalidHeader(String),
+    UploadTimeout(Duration),
     QueueFull,
     QueueTimeout(Duration),
     ModelLoadTimeout(Duration),
     FirstTokenTimeout(Duration),
-    StallTimeout(Duration),
+    /// With `reader_may_be_slow`, here and below, it may be the client that holds the stream up.
+    StallTimeout {
+        limit: Duration,
+        reader_may_be_slow: bool,
+    },
     SlowStream {
         tokens_per_second: f64,
         window: Duration,
+        reader_may_be_slow: bool,
     },
     /// `backend_silent` says that one backend had all of this time, and sent nothing.
     TotalTimeout {
@@ -36,7 +42,7 @@ pub enum Side {
     /// The filter's own limits, Envoy's, or another filter.
     Proxy,
     Backend,
-    /// A model that is still loading, or an answer that is merely long.
+    /// A model that is still loading, an answer that is merely long, or there is no telling.
     Nobody,
 }
 
@@ -44,11 +50,12 @@ impl Fault {
     pub fn outcome(&self) -> Outcome {
         match self {
             Self::InvalidHeader(_) => Outcome::InvalidHeader,
+            Self::UploadTimeout(_) => Outcome::UploadTimeout,
             Self::QueueFull => Outcome::QueueFull,
             Self::QueueTimeout(_) => Outcome::QueueTimeout,
             Self::ModelLoadTimeout(_) => Outcome::ModelLoadTimeout,
             Self::FirstTokenTimeout(_) => Outcome::FirstTokenTimeout,
-            Self::StallTimeout(_) => Outcome::StallTimeout,
+            Self::StallTimeout { .. } => Outcome::StallTimeout,
             Self::SlowStream { .. } => Outcome::SlowStream,
             Self::TotalTimeout { .. } => Outcome::TotalTimeout,
             Self::Truncated => Outcome::Truncated,
@@ -63,17 +70,26 @@ impl Fault {
         }
     }
 
+    pub fn reader_may_be_slow(&self) -> bool {
+        matches!(
+            self,
+            Self::StallTimeout { reader_may_be_slow: true, .. }
+                | Self::SlowStream { reader_may_be_slow: true, .. }
+        )
+    }
+
     pub fn side(&self) -> Side {
         match self {
-            Self::InvalidHeader(_) | Self::Upstream(Cause::ContextLength | Cause::Rejected) => {
-                Side::Client
-            }
+            Self::InvalidHeader(_)
+            | Self::UploadTimeout(_)
+            | Self::Upstream(Cause::ContextLength | Cause::Rejected) => Side::Client,
             Self::QueueFull | Self::QueueTimeout(_) | Self::Upstream(Cause::Proxy) => Side::Proxy,
+            _ if self.reader_may_be_slow() => Side::Nobody,
             Self::ModelLoadTimeout(_)
             | Self::Upstream(Cause::Loading)
             | Self::TotalTimeout { backend_silent: false, .. } => Side::Nobody,
             Self::FirstTokenTimeout(_)
-            | Self::StallTimeout(_)
+            | Self::StallTimeout { .. }
             | Self::SlowStream { .. }
             | Self::TotalTimeout { backend_silent: true, .. }
             | Self::Truncated

@@ -28,7 +28,7 @@ use crate::time::Instant;
 
 enum State {
     /// The request is held until its body says which rule applies.
-    Reading,
+    Reading { last_bytes: Instant },
     /// For the end of a back-off, for a model, or for a slot.
     Waiting(Box<Waiting>),
     /// A backend has the request.
@@ -74,15 +74,39 @@ pub struct Attempt {
     /// Whole once it has stopped waiting.
     waits: Waits,
     outcome: Option<Outcome>,
+    /// How much of the time for which the worker has stood still is accounted for.
+    excused: Duration,
     state: State,
 }
 
 /// Its life, in order.
 impl Attempt {
     /// `id` is unique among the worker's attempts.
-    pub fn new(id: u32, number: u32, now: Instant) -> Self {
-        let (waits, state) = (Waits::default(), State::Reading);
-        Self { id, number, arrived: now, input_tokens: 0, waits, outcome: None, state }
+    pub fn new(id: u32, number: u32, now: Instant, stood_still: Duration) -> Self {
+        Self {
+            id,
+            number,
+            arrived: now,
+            input_tokens: 0,
+            waits: Waits::default(),
+            outcome: None,
+            excused: stood_still,
+            state: State::Reading { last_bytes: now },
+        }
+    }
+
+    /// Comes before any event: time for which the proxy has stood still is nobody else's delay.
+    pub fn excuse_standstill(&mut self, cx: &Context<'_>) {
+        if cx.stood_still == self.excused {
+            return;
+        }
+        let span =
+            cx.stood_still.saturating_sub(core::mem::replace(&mut self.excused, cx.stood_still));
+        match &mut self.state {
+            State::Reading { last_bytes } => *last_bytes = cx.now.min(*last_bytes + span),
+            State::Running(run) => run.excuse(cx.now, span),
+            State::Waiting(_) | State::Over(_) => {}
+        }
     }
 
     /// The request's facts have changed, as they may in any state.
@@ -90,22 +114,21 @@ impl Attempt {
         let estimate = cx.request.estimated_input();
         let backend = self.backend().and_then(|id| cx.fleet.backend(id));
         self.input_tokens = backend.map_or(estimate, |backend| backend.input_tokens(estimate));
-        if let State::Running(run) = &mut self.state {
-            run.follow_rule(cx);
-        }
     }
 
     /// More of the request's body has come.
-    pub fn note_upload(&mut self, cx: &Context<'_>) {
-        if let State::Running(run) = &mut self.state {
-            run.note_upload(cx);
+    pub fn note_upload(&mut self, cx: &mut Context<'_>) {
+        match &mut self.state {
+            State::Reading { last_bytes } => *last_bytes = cx.now,
+            State::Running(run) => run.note_upload(cx),
+            State::Waiting(_) | State::Over(_) => {}
         }
     }
 
     /// Asks for a slot. Without `can_wait` the answer is immediate, also for one that waits already.
     pub fn admit(&mut self, cx: &mut Context<'_>, can_wait: bool) -> Option<Event> {
         match self.state {
-            State::Reading => {
+            State::Reading { .. } => {
                 self.state = State::Waiting(Box::new(Waiting::new(self.id, self.number == 1)));
             }
             State::Waiting(_) if !can_wait => {}
@@ -192,7 +215,9 @@ impl Attempt {
     pub fn deadlines(&self, cx: &Context<'_>) -> Deadlines {
         let mut table = Deadlines::default();
         match &self.state {
-            State::Reading => {}
+            State::Reading { last_bytes } => {
+                table.set(Deadline::Upload, *last_bytes + cx.request.rule().deadlines.upload);
+            }
             State::Waiting(waiting) => table.set(Deadline::Look, waiting.next_look()),
             State::Running(run) => run.add_deadlines(cx, self.input_tokens, &mut table),
             State::Over(_) => return table,
@@ -207,20 +232,23 @@ impl Attempt {
         let State::Running(run) = &mut self.state else {
             return match deadline {
                 Deadline::Look => self.take_turn(cx, Waiting::look),
+                Deadline::Upload => {
+                    Some(Event::Refused(Fault::UploadTimeout(rule.deadlines.upload)))
+                }
                 _ => Some(Event::Refused(Fault::TotalTimeout { limit, backend_silent: false })),
             };
         };
         let fault = match deadline {
             Deadline::Total => {
-                let had_all_the_time = limit == rule.deadlines.total
-                    && cx.past.failed == 0
-                    && !cx.request.is_uploading()
-                    && !run.placement().cold;
-                let backend_silent = had_all_the_time && run.answer().is_none();
-                Fault::TotalTimeout { limit, backend_silent }
+                Fault::TotalTimeout { limit, backend_silent: run.was_silent_throughout(cx) }
+            }
+            Deadline::Upload => Fault::UploadTimeout(rule.deadlines.upload),
+            Deadline::IdleSlot => {
+                run.release_slot(cx, self.id);
+                return None;
             }
             Deadline::FirstToken => Fault::FirstTokenTimeout(self.first_token_limit(rule)),
-            Deadline::Stall => Fault::StallTimeout(run.stall_limit(cx)),
+            Deadline::Stall => run.stalled(cx),
             Deadline::Rate => run.check_rate(cx)?,
             Deadline::Overdue => return run.check_overdue(cx).then_some(Event::Overdue),
             Deadline::Look | Deadline::Hold => return None,
@@ -263,7 +291,7 @@ impl Attempt {
     /// Ends with an answer that is whole, or that has closed with the backend's own error.
     pub fn complete(&mut self, cx: &mut Context<'_>) {
         let State::Running(run) = &mut self.state else { return };
-        if run.answer().is_some_and(|it| it.has_error_status() || it.reader().error().is_some()) {
+        if run.answer().is_some_and(|it| it.fault().is_some()) {
             return self.end(cx, Outcome::UpstreamError);
         }
         run.report_success(cx);
@@ -272,24 +300,22 @@ impl Attempt {
 
     pub fn end(&mut self, cx: &mut Context<'_>, outcome: Outcome) {
         self.decide(outcome);
-        let over = |run| Over { at: cx.now, outcome, run };
-        self.state = State::Over(match core::mem::replace(&mut self.state, State::Reading) {
-            State::Reading => over(None),
-            State::Waiting(mut waiting) => {
-                let over = over(None);
-                self.waits = waiting.finish(cx);
-                over
-            }
-            State::Running(run) => over(Some(run)),
-            State::Over(earlier) => earlier,
-        });
+        let at = cx.now;
+        let over = |run| Over { at, outcome, run };
+        let before = core::mem::replace(&mut self.state, State::Over(over(None)));
+        match before {
+            State::Reading { .. } => {}
+            State::Waiting(mut waiting) => self.waits = waiting.finish(cx),
+            State::Running(run) => self.state = State::Over(over(Some(run))),
+            State::Over(_) => self.state = before,
+        }
     }
 
     /// Gives its slot back. That waits for the proxy to close the stream, as the backend works
     /// on until then.
-    pub fn release(&self, cx: &mut Context<'_>) {
-        if let Some(placement) = self.placement() {
-            cx.fleet.release(cx.now, self.id, Some(placement.slot));
+    pub fn release(&mut self, cx: &mut Context<'_>) {
+        if let State::Over(Over { run: Some(run), .. }) = &mut self.state {
+            run.release_slot(cx, self.id);
         }
         cx.fleet.publish_news();
     }
@@ -318,7 +344,7 @@ impl Attempt {
     }
 
     pub fn is_reading(&self) -> bool {
-        matches!(self.state, State::Reading)
+        matches!(self.state, State::Reading { .. })
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -372,7 +398,7 @@ impl Attempt {
         match &self.state {
             State::Running(run) => Some(run),
             State::Over(over) => over.run.as_ref(),
-            State::Reading | State::Waiting(_) => None,
+            State::Reading { .. } | State::Waiting(_) => None,
         }
     }
 }

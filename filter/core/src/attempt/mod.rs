@@ -10,12 +10,15 @@ pub(crate) mod fault;
 pub(crate) mod life;
 mod overdue;
 pub(crate) mod placement;
+mod rate;
 mod running;
 pub(crate) mod throttle;
 pub(crate) mod waiting;
 mod window;
 
 pub use crate::released::attempt::*;
+
+use core::time::Duration;
 
 use crate::fleet::Fleet;
 use crate::request::Request;
@@ -25,6 +28,8 @@ use crate::time::Instant;
 /// What a call lends its attempt for each event.
 pub(crate) struct Context<'a> {
     pub now: Instant,
+    /// All the time for which the worker has stood still, since it began.
+    pub stood_still: Duration,
     pub request: &'a Request,
     /// The call's history before this attempt.
     pub past: &'a CallRecord,

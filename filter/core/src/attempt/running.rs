@@ -13,10 +13,16 @@ use crate::fleet::report::{Arrival, FirstToken, Report, Sample, SampleSource};
 use crate::names::Cause;
 use crate::time::{Instant, to_ms};
 
+/// A backend does no work on half a request, so an upload that pauses this long gives up its slot.
+const IDLE_SLOT: Duration = Duration::from_secs(1);
+
 pub struct Running {
     placement: Placement,
-    /// Dispatch, or the request's last byte if that came later.
+    has_slot: bool,
+    /// When the wait for the first token began: at dispatch, or with the request's last bytes.
     asked: Instant,
+    /// The proxy stood still during that wait, so its length says nothing about the backend.
+    wait_is_unfair: bool,
     overdue: OverdueWatch,
     /// The wait for a first token after which the attempt gave way to another.
     abandoned_after: Option<Duration>,
@@ -32,6 +38,8 @@ impl Running {
         Self {
             asked: placement.dispatched,
             placement,
+            has_slot: true,
+            wait_is_unfair: false,
             overdue: OverdueWatch::new(),
             abandoned_after: None,
             answer: None,
@@ -54,12 +62,27 @@ impl Running {
     }
 
     /// More of the request has gone to the backend, so its wait starts again.
-    pub fn note_upload(&mut self, cx: &Context<'_>) {
+    pub fn note_upload(&mut self, cx: &mut Context<'_>) {
         self.asked = cx.now;
+        if !core::mem::replace(&mut self.has_slot, true) {
+            cx.fleet.take_back(cx.now, self.placement.slot);
+        }
     }
 
-    pub fn follow_rule(&mut self, cx: &Context<'_>) {
-        self.placement.rule = cx.request.rule().clone();
+    pub fn release_slot(&mut self, cx: &mut Context<'_>, attempt: u32) {
+        if core::mem::take(&mut self.has_slot) {
+            cx.fleet.release(cx.now, attempt, Some(self.placement.slot));
+        }
+    }
+
+    /// The proxy has stood still for this long, so the backend's deadlines move by as much.
+    pub fn excuse(&mut self, now: Instant, span: Duration) {
+        if let Some(answer) = &mut self.answer {
+            answer.excuse(now, span);
+        }
+        if !self.answer().is_some_and(|answer| answer.has_first_token() && answer.has_events()) {
+            (self.asked, self.wait_is_unfair) = (now.min(self.asked + span), true);
+        }
     }
 
     pub fn mute(&mut self) {
@@ -76,14 +99,37 @@ impl Running {
         self.abandoned_after.unwrap_or(usual.saturating_add(loading))
     }
 
-    pub fn stall_limit(&self, cx: &Context<'_>) -> Duration {
+    fn stall_limit(&self, cx: &Context<'_>) -> Duration {
         let limits = &cx.request.rule().deadlines;
-        let quiet = self.answer().is_some_and(|answer| answer.reader().in_quiet_work());
+        let quiet = self.answer().is_some_and(|it| it.streams() && it.may_work_quietly());
         if quiet { limits.tool_call_stall } else { limits.stall }
+    }
+
+    pub fn stalled(&self, cx: &Context<'_>) -> Fault {
+        let reader_may_be_slow = self.answer().is_some_and(Answer::reader_may_be_slow);
+        Fault::StallTimeout { limit: self.stall_limit(cx), reader_may_be_slow }
+    }
+
+    /// Whether the backend had all of the request and all of the call's `total`, and sent nothing.
+    pub fn was_silent_throughout(&self, cx: &Context<'_>) -> bool {
+        cx.request.total() == cx.request.rule().deadlines.total
+            && cx.past.failed == 0
+            && !cx.request.is_uploading()
+            && !self.placement.cold
+            && self.answer.is_none()
     }
 
     pub fn add_deadlines(&self, cx: &Context<'_>, input_tokens: u64, table: &mut Deadlines) {
         let limits = &cx.request.rule().deadlines;
+        let has_begun = |it: &Answer| !it.streams() || it.times().last_progress.is_some();
+        if cx.request.is_uploading() && !self.answer().is_some_and(has_begun) {
+            // It is the client's turn.
+            table.set(Deadline::Upload, self.asked + limits.upload);
+            if self.has_slot {
+                table.set(Deadline::IdleSlot, self.asked + IDLE_SLOT);
+            }
+            return;
+        }
         if let Some((deadline, due)) = self.output_deadline(cx, input_tokens) {
             table.set(deadline, due);
         }
@@ -96,8 +142,9 @@ impl Running {
             self.answer().is_none_or(|it| it.has_events() && it.times().last_progress.is_none());
         if silent
             && cx.request.streams()
-            && !cx.request.is_uploading()
-            && self.is_warm(cx)
+            && self.wait_shows_load(cx)
+            // The answer may open with a tool call, which can be silent until it is whole.
+            && !cx.request.offers_tools()
             && let Some(after) = self.overdue.look_after()
         {
             table.set(Deadline::Overdue, self.asked + after);
@@ -129,12 +176,13 @@ impl Running {
 
     /// Judges the rate window that has just ended, and starts the next.
     pub fn check_rate(&mut self, cx: &Context<'_>) -> Option<Fault> {
-        let limits = &cx.request.rule().deadlines;
+        let (limits, answer) = (&cx.request.rule().deadlines, self.answer.as_mut()?);
         let (tokens_per_second, window) = (limits.min_tokens_per_second?, limits.rate_window);
-        let tokens = self.answer.as_mut()?.next_rate_window(cx.now)?;
         // Rounded down, or a stream exactly at the floor would fail by where the window falls.
         let least = (tokens_per_second * window.as_secs_f64()) as u64;
-        (tokens < least).then_some(Fault::SlowStream { tokens_per_second, window })
+        let reader_may_be_slow = answer.reader_may_be_slow();
+        let fault = Fault::SlowStream { tokens_per_second, window, reader_may_be_slow };
+        (!answer.kept_pace(cx.now, least)).then_some(fault)
     }
 
     /// Says whether the first token is overdue, and tells the fleet the first time.
@@ -169,6 +217,10 @@ impl Running {
 
     pub fn begin_answer(&mut self, cx: &mut Context<'_>, answer: Answer) {
         let head = *answer.head();
+        if answer.streams() && !cx.request.streams() {
+            // No first token was expected until now.
+            (self.asked, self.wait_is_unfair) = (cx.now, true);
+        }
         self.answer = Some(Box::new(answer));
         // On a 503 the wait may be for a model, which has a clock of its own. Its body will tell.
         let asked = if head.status == 503 { None } else { head.retry_after };
@@ -176,7 +228,7 @@ impl Running {
             self.report(cx, Report::Throttled(wait));
             cx.fleet.publish();
         }
-        if head.status < 400 {
+        if head.status < 300 {
             cx.fleet.set_loading(cx.now, self.placement.backend, false);
         }
     }
@@ -198,6 +250,9 @@ impl Running {
     /// Tells the fleet of a whole answer.
     pub fn report_success(&mut self, cx: &mut Context<'_>) {
         let Some(answer) = &mut self.answer else { return };
+        if answer.head().status != 200 {
+            return;
+        }
         let generation_ms = to_ms(cx.now - answer.times().first_token.unwrap_or(self.asked));
         let reported = answer.reader().usage().input;
         if let Some(sample) = answer.last_sample() {
@@ -222,7 +277,10 @@ impl Running {
             let mid_stream = self.answer().is_some_and(Answer::has_first_token);
             self.report(cx, Report::Failed { mid_stream });
         }
-        if !matches!(fault, Fault::Upstream(Cause::Proxy) | Fault::TotalTimeout { .. }) {
+        if !matches!(
+            fault,
+            Fault::Upstream(Cause::Proxy) | Fault::TotalTimeout { .. } | Fault::UploadTimeout(_)
+        ) {
             cx.fleet.set_loading(cx.now, self.placement.backend, is_loading);
         }
         cx.fleet.publish();
@@ -248,12 +306,14 @@ impl Running {
     fn first_token(&self, cx: &Context<'_>) -> Option<FirstToken> {
         let answer = self.answer()?;
         let ms = to_ms(answer.times().first_token? - self.asked);
-        let is_fair = answer.has_events() && self.is_warm(cx);
+        let is_fair =
+            answer.has_events() && !answer.reader().worked_unseen() && self.wait_shows_load(cx);
         is_fair.then(|| FirstToken { ms, input_tokens: cx.request.estimated_input() })
     }
 
-    /// Whether no model load is part of the wait for the first token.
-    fn is_warm(&self, cx: &Context<'_>) -> bool {
-        !self.placement.cold && cx.past.awaits_model_since.is_none()
+    /// Whether the wait for the first token holds nothing but the backend's queue and prefill.
+    fn wait_shows_load(&self, cx: &Context<'_>) -> bool {
+        let loads_model = self.placement.cold || cx.past.awaits_model_since.is_some();
+        !loads_model && !self.wait_is_unfair && !cx.request.may_reason_unseen()
     }
 }

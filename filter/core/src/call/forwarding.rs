@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+use super::SMALL_BODY;
 use crate::client::Change;
 use crate::config::{self, Rule};
 use crate::fleet::Fleet;
@@ -11,12 +12,29 @@ use crate::time::to_ms;
 
 /// Whether some rule that may yet match goes by the model, or would change the body.
 pub fn needs_body(request: &Request, fleet: &Fleet) -> bool {
-    let replaces_model = |id| fleet.backend(id).is_some_and(|it| it.settings().model.is_some());
-    request.possible_rules().any(|rule: &Rule| {
+    request.possible_rules().any(|rule| {
         rule.matches.model.is_some()
             || rule.max_output_tokens.is_some()
-            || rule.routing.backends().chain(request.route()).any(replaces_model)
+            || backends(request, rule, fleet).any(|backend| backend.model.is_some())
     })
+}
+
+/// Whether the upload would take up one of a limited number of slots, and can safely be kept instead.
+pub fn can_spare_slot(request: &Request, fleet: &Fleet, buffer_limit: usize) -> bool {
+    request.head().length.is_some_and(|length| length <= buffer_limit as u64 / 2)
+        && request.possible_rules().any(|rule| {
+            rule.admission.max_per_tenant.is_some()
+                || backends(request, rule, fleet).any(|backend| backend.max_concurrent.is_some())
+        })
+}
+
+fn backends<'a>(
+    request: &Request,
+    rule: &'a Rule,
+    fleet: &'a Fleet,
+) -> impl Iterator<Item = &'a config::Backend> {
+    let ids = rule.routing.backends().chain(request.route());
+    ids.filter_map(|id| Some(fleet.backend(id)?.settings()))
 }
 
 /// The request's path with the backend's model in it, where the path names the model.
@@ -36,14 +54,28 @@ pub fn header_changes(
     if request.destinations().are_routed() {
         changes.push(Change::Set(header::BACKEND, backend.name.clone()));
     }
+    if request.head().is_signed {
+        return changes;
+    }
     changes.extend(path.map(|path| Change::Set(":path", path)));
     if request.head().budget.is_some() {
         let left = to_ms(time_left).floor().max(1.0);
         changes.push(Change::Set(header::BUDGET, format!("{left}ms")));
     }
     // A compressed stream could only be timed by its bytes.
-    if request.head().accepts_compression && (request.streams() || request.is_uploading()) {
+    if request.head().accepts_compression && expects_stream(request) {
         changes.push(Change::Set("accept-encoding", "identity".into()));
     }
     changes
+}
+
+fn expects_stream(request: &Request) -> bool {
+    let head = request.head();
+    if !request.is_uploading() {
+        return request.streams();
+    }
+    // A small body is unseen by now only in the drop-in set-up, which would otherwise never ask.
+    // Its answer loses little by going uncompressed, unless the client has said that it wants JSON.
+    let may_as_well = head.length.is_some_and(|length| length <= SMALL_BODY) && !head.accepts_json;
+    head.endpoint.streams.unwrap_or(head.accepts_stream || may_as_well)
 }

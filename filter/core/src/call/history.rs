@@ -8,7 +8,8 @@ use super::next_attempt::Next;
 use crate::names::Verdict;
 use crate::request::stamp::Stamp;
 use crate::store::Namespace;
-use crate::store::calls::{self, CallRecord};
+use crate::store::calls::{self, ADDED_CAP, CallRecord};
+use crate::store::keys::BackendKey;
 use crate::time::Instant;
 
 pub struct History {
@@ -80,6 +81,13 @@ impl History {
         } else {
             record.failed += 1;
         }
+    }
+
+    /// The call is sent again without the cap that the filter added. That was the filter's fault,
+    /// so it is not one of the call's failures.
+    pub fn add_refused_cap(&mut self) {
+        self.record.barred.push(BackendKey::of(ADDED_CAP).into());
+        self.record.verdict = Some(Verdict::SameBackend);
     }
 
     /// Leaves the history for the call's next pass.

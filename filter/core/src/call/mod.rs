@@ -4,6 +4,7 @@
 //! the attempt that is alive, and what the client has seen. They do not know each other. The call
 //! takes an event from one, and decides what follows for the others.
 
+mod cap;
 mod forwarding;
 mod gate;
 mod history;
@@ -22,7 +23,7 @@ use crate::attempt::fault::Fault;
 use crate::attempt::life::{Attempt, Event};
 use crate::client::advice::{Advice, Failed};
 use crate::client::labels::Labels;
-use crate::client::{self, Action, Client};
+use crate::client::{Action, Client, hold};
 use crate::config::{self, Rule};
 use crate::guard::{Guard, Wake};
 use crate::headers::Headers;
@@ -33,6 +34,10 @@ use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
 use crate::time::{Instant, to_ms};
 use crate::wire::Edit;
+
+/// A proxy that can should read a body of this size before [`Call::admit`]. It fits the smallest
+/// buffer in common use.
+pub const SMALL_BODY: u64 = 28 << 10;
 
 /// One pass of an LLM call through the filter. A retry is a new pass, which takes up its history.
 ///
@@ -58,6 +63,8 @@ pub struct Call {
     decision: Option<Decision>,
     client: Client,
     gate: Gate,
+    /// The request had no output cap, and has been given one.
+    added_cap: bool,
     timer: Option<Instant>,
     notes: Notes,
 }
@@ -83,7 +90,8 @@ impl Call {
             gate: Gate::new(enforce_draw, request.rule()),
             request,
             history: History::load(guard.namespace(), stamp, now, unix_ms),
-            attempt: Attempt::new(id, number, now),
+            attempt: Attempt::new(id, number, now, guard.stood_still()),
+            added_cap: false,
             decision: None,
             client: Client::default(),
             timer: None,
@@ -91,6 +99,9 @@ impl Call {
         };
         if call.history.is_guessed() {
             call.limit(Limit::NoCallRecord);
+        }
+        if call.request.head().is_compressed {
+            call.limit(Limit::RequestCompressed);
         }
         guard.note_traffic(now);
         call.set_timer(guard, now);
@@ -106,10 +117,11 @@ impl Call {
         self.enforcing_rules().next().is_some()
     }
 
-    /// Whether dispatch must wait for the body, to match a rule by model or to change it. If not,
-    /// the request flows on as it comes, and no buffer limit can harm it.
+    /// Whether dispatch should wait for the body. If not, the request flows on as it comes, and no
+    /// buffer limit can harm it.
     pub fn needs_body(&self, guard: &Guard) -> bool {
         forwarding::needs_body(&self.request, guard.fleet())
+            || forwarding::can_spare_slot(&self.request, guard.fleet(), guard.config.buffer_limit)
     }
 
     /// Whether the backend may be left to Envoy's route, so that [`Self::set_cluster`] is needed.
@@ -134,19 +146,30 @@ impl Call {
             return;
         }
         self.request.push_body(chunk);
+        self.with_attempt(guard, now, Attempt::note_upload);
         if end || self.attempt.placement().is_some() {
             self.read_facts(guard, now);
-            self.with_attempt(guard, now, |attempt, cx| attempt.note_upload(cx));
+            if end {
+                self.request.end_body();
+            }
+            if self.attempt.awaits_headers() && !self.request.may_be_llm_call() {
+                self.stand_aside(guard, now);
+            }
             self.set_timer(guard, now);
-        }
-        if end {
-            self.request.end_body();
         }
     }
 
     /// Sends the request on, refuses it, or makes it wait, going by what has been read of it.
     /// Without `can_wait` the answer is immediate.
     pub fn admit(&mut self, guard: &mut Guard, now: Instant, can_wait: bool) -> Option<Action> {
+        if self.attempt.is_reading() {
+            self.read_facts(guard, now);
+        }
+        if !self.request.may_be_llm_call() && self.attempt.placement().is_none() && !self.is_over()
+        {
+            self.stand_aside(guard, now);
+            return Some(Action::Dispatch(Vec::new()));
+        }
         let settled = if self.attempt.is_reading() { self.screen(guard, now) } else { None };
         let action =
             settled.or_else(|| self.drive(guard, now, |attempt, cx| attempt.admit(cx, can_wait)));
@@ -156,17 +179,19 @@ impl Call {
 
     /// Whether the body may have to change, once the backend is known.
     pub fn may_edit(&self, guard: &Guard) -> bool {
-        self.backend_model(guard).is_some()
-            || self.enforcing_rules().any(|rule| rule.max_output_tokens.is_some())
+        let head = self.request.head();
+        self.wants_edits(guard) && !head.is_signed && !head.is_compressed && !self.is_over()
     }
 
     /// The changes to a body that has ended.
     pub fn edits(&mut self, guard: &Guard) -> Vec<Edit> {
-        let Some(facts) = self.gate.pass(|| self.request.facts()) else { return Vec::new() };
-        let cap = self.request.rule().max_output_tokens.map(u64::from);
-        let edits = facts.edits(self.backend_model(guard), cap);
+        if !self.gate.is_open() || !self.may_edit(guard) {
+            return Vec::new();
+        }
+        let (model, cap) = (self.backend_model(guard), self.output_cap());
+        let edits = self.request.facts().map_or(Vec::new(), |facts| facts.edits(model, cap));
         if !edits.is_empty() {
-            self.notes.set_backend_model(self.backend_model(guard));
+            self.notes.set_backend_model(model);
         }
         edits
     }
@@ -174,6 +199,34 @@ impl Call {
     /// Notes something that the filter could not do.
     pub fn limit(&mut self, limit: Limit) {
         self.notes.add_limit(limit);
+    }
+
+    fn wants_edits(&self, guard: &Guard) -> bool {
+        self.backend_model(guard).is_some()
+            || self.enforcing_rules().any(|rule| rule.max_output_tokens.is_some())
+    }
+
+    /// The rule's cap, unless adding it could get the request refused.
+    fn output_cap(&mut self) -> Option<u64> {
+        let cap = u64::from(self.request.rule().max_output_tokens?);
+        if !self.request.facts()?.adds_cap(cap) {
+            return Some(cap);
+        }
+        self.added_cap = match self.may_retry() {
+            true => !self.history.record().bars_added_cap(),
+            false => !cap::may_overflow_context(self.attempt.input_tokens(), cap),
+        };
+        if !self.added_cap {
+            self.limit(Limit::CapNotAdded);
+        }
+        self.added_cap.then_some(cap)
+    }
+
+    /// The path only looked like an LLM's. From here on, nothing is timed, held or recorded.
+    fn stand_aside(&mut self, guard: &mut Guard, now: Instant) {
+        self.end(guard, now, Outcome::Ok);
+        self.with_attempt(guard, now, Attempt::release);
+        self.set_timer(guard, now);
     }
 
     fn read_facts(&mut self, guard: &mut Guard, now: Instant) {
@@ -189,7 +242,6 @@ impl Call {
 
     /// Deals with a request that is not to ask for a slot: one that is observed, or refused outright.
     fn screen(&mut self, guard: &mut Guard, now: Instant) -> Option<Action> {
-        self.read_facts(guard, now);
         let complaint = self.request.fix_destinations(&guard.config).err();
         if !self.gate.is_open() {
             if complaint.is_some() {
@@ -216,7 +268,11 @@ impl Call {
 
     fn dispatch(&mut self, guard: &Guard, now: Instant) -> Option<Action> {
         let backend = self.backend(guard)?;
-        let path = forwarding::path(&self.request, backend);
+        let is_signed = self.request.head().is_signed;
+        if is_signed && self.wants_edits(guard) {
+            self.limit(Limit::RequestSigned);
+        }
+        let path = if is_signed { None } else { forwarding::path(&self.request, backend) };
         if path.is_some() {
             self.notes.set_backend_model(backend.model.as_deref());
         }
@@ -272,10 +328,9 @@ impl Call {
 
     /// Whether the stream must be kept ready for an error event.
     pub fn sends_error_events(&self) -> bool {
-        let is_open = |answer: &Answer| answer.has_events() && !answer.reader().ended();
         self.gate.is_open()
             && self.request.rule().error_events
-            && self.attempt.answer().is_some_and(is_open)
+            && self.attempt.answer().is_some_and(Answer::is_open_to_event)
     }
 
     /// How many of the bytes read so far belong to an event that is still open.
@@ -293,8 +348,8 @@ impl Call {
     ) -> Option<Action> {
         let unix_ms = self.request.start_unix_ms() + to_ms(now - self.attempt.arrived()) as u64;
         let head = answer::read_head(headers, status, unix_ms);
-        let answer = Answer::new(now, &self.request, headers, head);
-        let hold_due = client::hold_due(&self.request, self.history.record().arrived, &answer);
+        let answer = Answer::new(now, &self.request, headers, head, guard.config.buffer_limit);
+        let hold_due = hold::due(&self.request, self.history.record().arrived, &answer);
         // With a front hop, this is the last moment to ask for a retry of an error that cannot be held.
         let judges_now = answer.has_error_status() && self.history.has_front_hop();
         self.notes.add_response(headers);
@@ -302,8 +357,8 @@ impl Call {
         self.with_attempt(guard, now, |attempt, cx| attempt.begin_answer(cx, answer));
         match hold {
             _ if !self.gate.is_open() => self.commit(guard, now, None),
-            Hold::Bytes(room) if now < hold_due => {
-                self.client.hold(room);
+            Hold::Bytes(room) if hold_due.is_none_or(|due| now < due) => {
+                self.client.hold(room, headers);
                 None
             }
             _ if judges_now => self.release_error(guard, now),
@@ -324,9 +379,7 @@ impl Call {
         if answer.has_error_status() {
             return if must_go { self.release_error(guard, now) } else { None };
         }
-        // An answer in one piece has no first token to wait for, only its first byte.
-        let has_begun = answer.has_first_token() || (!answer.streams() && bytes > 0);
-        let goes = must_go || has_begun || answer.is_final();
+        let goes = must_go || hold::has_begun(answer) || answer.is_final();
         if let (Some(fault), false) = (answer.fault(), answer.has_first_token()) {
             let fault = self.fail(guard, now, fault);
             // The backend's own error passes unchanged, unless there is something better to say.
@@ -389,13 +442,17 @@ impl Call {
         self.attempt.ended().is_some()
     }
 
-    /// Must be called once for every call, however its stream ended. Gives the timeline's JSON.
+    /// Must be called once for every call, however its stream ended. Gives the timeline's JSON,
+    /// which is empty if the request has proved to be no LLM call.
     pub fn close(mut self, guard: &mut Guard, now: Instant, ending: Ending) -> String {
         if !self.is_over() {
             self.break_off(guard, now, ending);
         }
         guard.timers().cancel(self.attempt.id(), &mut self.timer);
-        self.with_attempt(guard, now, |attempt, cx| attempt.release(cx));
+        self.with_attempt(guard, now, Attempt::release);
+        if !self.request.may_be_llm_call() {
+            return String::new();
+        }
 
         let parts = Parts {
             request: &self.request,
@@ -418,11 +475,12 @@ impl Call {
             return None;
         }
         let mut table = self.with_attempt(guard, now, |attempt, cx| attempt.deadlines(cx));
-        if let (true, false, Some(answer)) =
-            (self.client.is_held(), self.is_over(), self.attempt.answer())
+        if self.client.is_held()
+            && !self.is_over()
+            && let Some(answer) = self.attempt.answer()
+            && let Some(due) = hold::due(&self.request, self.history.record().arrived, answer)
         {
-            let since = self.history.record().arrived;
-            table.set(Deadline::Hold, client::hold_due(&self.request, since, answer));
+            table.set(Deadline::Hold, due);
         }
         table.earliest()
     }
@@ -524,6 +582,17 @@ impl Call {
             committed || (fault.outcome() == Outcome::TotalTimeout && self.client.is_committed());
         let terms = Terms { committed, has_front_hop: self.history.has_front_hop(), payment };
         self.notes.set_cause(fault.cause());
+        if fault.reader_may_be_slow() {
+            self.limit(Limit::SlowReader);
+        }
+        if self.added_cap
+            && self.may_retry()
+            && !committed
+            && cap::may_have_caused(&fault, self.attempt.answer())
+        {
+            self.retry_without_cap(guard, now, &fault);
+            return fault;
+        }
         let (next, fault) = self.with_attempt(guard, now, |attempt, cx| {
             attempt.report_fault(cx, &fault);
             next_attempt::after(cx, attempt, fault, terms)
@@ -535,6 +604,13 @@ impl Call {
             self.history.save(guard.namespace(), now);
         }
         fault
+    }
+
+    fn retry_without_cap(&mut self, guard: &Guard, now: Instant, fault: &Fault) {
+        self.attempt.decide(fault.outcome());
+        self.decision = Some(Verdict::SameBackend.into());
+        self.history.add_refused_cap();
+        self.history.save(guard.namespace(), now);
     }
 
     /// Fails by an error status, if there is one, going by what its body has said so far.
@@ -554,6 +630,10 @@ impl Call {
         }
         self.end(guard, now, Outcome::UpstreamError);
         self.client.pass_envoy_reply()
+    }
+
+    fn may_retry(&self) -> bool {
+        self.history.has_front_hop() && self.request.rule().retry.max_attempts > 1
     }
 
     /// Whether another pass will follow this one.
@@ -588,7 +668,8 @@ impl Call {
         let backend = self.backend(guard).map(|backend| backend.name.as_str());
         let open_to_event = if self.sends_error_events() { self.attempt.answer() } else { None };
         let cut = self.client.cut(fault, backend, open_to_event);
-        if cut == Action::Cut(None) {
+        // A client that is behind with its reading gets the reset before it has come to the event.
+        if cut == Action::Cut(None) || fault.reader_may_be_slow() {
             self.limit(Limit::NoErrorEvent);
         }
         Some(cut)
@@ -612,6 +693,7 @@ impl Call {
         work: impl FnOnce(&mut Attempt, &mut Context<'_>) -> R,
     ) -> R {
         let cx = &mut guard.lend(now, &self.request, self.history.record());
+        self.attempt.excuse_standstill(cx);
         work(&mut self.attempt, cx)
     }
 

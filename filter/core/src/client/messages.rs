@@ -10,6 +10,9 @@ pub fn explain(fault: &Fault, backend: Option<&str>) -> (u16, String) {
     let show = |span: &Duration| show_duration(Duration::from_millis(span.as_millis() as u64));
     match fault {
         Fault::InvalidHeader(complaint) => (400, complaint.clone()),
+        Fault::UploadTimeout(limit) => {
+            (408, format!("no more of the request's body came for {}", show(limit)))
+        }
         Fault::QueueFull => {
             (429, format!("no slot is free for {backend}, and the request cannot wait for one"))
         }
@@ -22,10 +25,10 @@ pub fn explain(fault: &Fault, backend: Option<&str>) -> (u16, String) {
         Fault::FirstTokenTimeout(limit) => {
             (504, format!("{backend} sent no first token within {}", show(limit)))
         }
-        Fault::StallTimeout(limit) => {
+        Fault::StallTimeout { limit, .. } => {
             (504, format!("{backend} sent no output for {}", show(limit)))
         }
-        Fault::SlowStream { tokens_per_second: floor, window } => (
+        Fault::SlowStream { tokens_per_second: floor, window, .. } => (
             504,
             format!("{backend} sent fewer than {floor} tokens a second over {}", show(window)),
         ),

@@ -5,12 +5,11 @@
 
 mod action;
 pub(crate) mod advice;
+pub(crate) mod hold;
 pub(crate) mod labels;
 mod messages;
 
 pub use action::{Action, Change, Reply};
-
-use core::time::Duration;
 
 use self::advice::Advice;
 use self::labels::Labels;
@@ -19,22 +18,14 @@ use crate::attempt::fault::Fault;
 use crate::config::Config;
 use crate::headers::Headers;
 use crate::names::header;
-use crate::request::Request;
-use crate::time::Instant;
 use crate::wire::{Api, Failure};
 
-/// How long an error's body is waited for, to tell what kind of error it is.
-const ERROR_BODY: Duration = Duration::from_secs(1);
-
-/// The part of a client's read timeout for which its response may be held.
-const OF_READ_TIMEOUT: f64 = 0.8;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 enum Seen {
     #[default]
     Nothing,
     /// Still nothing: a response is kept back, and `room` more bytes of it can be.
-    Held { room: usize },
+    Held { room: usize, cors: Vec<(&'static str, String)> },
     /// The backend's headers.
     Committed,
     /// An error of the filter's, or of Envoy's.
@@ -53,15 +44,6 @@ pub fn strip_mark(config: &Config, headers: &Headers) -> Vec<Change> {
     mark.into_iter().chain(status.map(|_| Change::Set(":status", "502".into()))).collect()
 }
 
-/// When a held response must be let go, in a call that arrived at `since`.
-pub(crate) fn hold_due(request: &Request, since: Instant, answer: &Answer) -> Instant {
-    if answer.has_error_status() {
-        return answer.times().headers + ERROR_BODY;
-    }
-    let patience = request.head().read_timeout.map(|timeout| timeout.mul_f64(OF_READ_TIMEOUT));
-    since + request.rule().deadlines.hold.min(patience.unwrap_or(Duration::MAX))
-}
-
 impl Client {
     pub fn is_held(&self) -> bool {
         matches!(self.seen, Seen::Held { .. })
@@ -72,13 +54,13 @@ impl Client {
     }
 
     /// Keeps the response back, until more than `room` bytes of its body have come.
-    pub fn hold(&mut self, room: usize) {
-        self.seen = Seen::Held { room };
+    pub fn hold(&mut self, room: usize, headers: &Headers) {
+        self.seen = Seen::Held { room, cors: hold::cors_headers(headers) };
     }
 
     /// Counts bytes of a held body. Says whether the proxy can keep them too.
     pub fn keep(&mut self, bytes: usize) -> bool {
-        let Seen::Held { room } = &mut self.seen else { return false };
+        let Seen::Held { room, .. } = &mut self.seen else { return false };
         let fits = bytes <= *room;
         *room = room.saturating_sub(bytes);
         fits
@@ -130,9 +112,11 @@ impl Client {
         labels: &Labels<'_>,
         advice: Option<Advice>,
     ) -> (Action, u16) {
-        self.seen = Seen::Error;
         let (status, message) = messages::explain(fault, labels.backend);
         let mut headers = labels.headers();
+        if let Seen::Held { cors, .. } = core::mem::replace(&mut self.seen, Seen::Error) {
+            headers.extend(cors);
+        }
         headers.push((header::REASON, fault.outcome().to_string()));
         headers.extend(advice.map(Advice::header));
         if status == 429 {

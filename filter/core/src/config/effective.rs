@@ -5,6 +5,7 @@ use core::time::Duration;
 use serde::Serializer;
 use serde_json::{Map, Value, json};
 
+use super::values::NO_DIALECT;
 use super::{Backend, BackendId, Config, Rule, show_duration};
 
 pub(super) fn span<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
@@ -15,7 +16,9 @@ impl Config {
     /// The top-level settings, and under `rules` those of each rule, ending with `default`.
     pub fn effective(&self) -> Value {
         let backends = self.backends.iter().map(|it| (it.name.clone(), self.backend(it)));
-        let paths = self.paths.iter().map(|(path, it)| json!({ "match": path, "dialect": it }));
+        let paths = self.mapped_paths.iter().map(|(path, dialect)| {
+            json!({ "match": path, "dialect": dialect.map_or(NO_DIALECT, |it| it.as_str()) })
+        });
         let buffer_limit = match self.buffer_limit {
             bytes if bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
             bytes if bytes % (1 << 10) == 0 => format!("{}KiB", bytes >> 10),

@@ -6,17 +6,19 @@ mod pattern;
 mod resolve;
 mod rule;
 mod values;
+mod warnings;
 mod written;
 
 pub use error::ConfigError;
 pub use pattern::Pattern;
+pub(crate) use rule::USUAL_HOLD;
 pub use rule::{Admission, Deadlines, Match, Retry, Routing, Rule};
 pub use values::{is_name, parse_duration, show_duration};
 pub use written::{LoadSignal, LogTimelines};
 
 use core::time::Duration;
 
-use crate::wire::Dialect;
+use crate::wire::{Api, Dialect};
 
 /// A backend's place in [`Config::backends`].
 pub type BackendId = usize;
@@ -27,6 +29,9 @@ pub struct Config {
     pub backends: Vec<Backend>,
     /// In order of precedence. The last is `default`, which matches everything.
     pub rules: Vec<std::sync::Arc<Rule>>,
+    /// The user's own paths, in order. `None` says that a path is no LLM call.
+    pub mapped_paths: Vec<(Pattern, Option<Api>)>,
+    /// Those of them that have a dialect of release 0.1.0, for programs written against it.
     pub paths: Vec<(Pattern, Dialect)>,
     pub buffer_limit: usize,
     pub mark_status: Option<u16>,
@@ -65,6 +70,11 @@ impl Config {
             .map_err(|error| ConfigError::from_json(error.path().to_string(), error.inner()))?;
         reader.end().map_err(|error| ConfigError::from_json(String::new(), &error))?;
         resolve::config(written.0)
+    }
+
+    /// What is valid, but will probably not do what its author wants.
+    pub fn warnings(&self) -> Vec<String> {
+        warnings::all(self)
     }
 
     /// Whether a front hop retries for the filter, so that its headers can be trusted.

@@ -8,6 +8,10 @@ use super::effective::span;
 use super::{BackendId, LoadSignal, Pattern};
 use crate::names::{Class, Mode};
 
+/// Without a written `hold`, a response that is not silent is held this long. Load balancers
+/// commonly drop a connection after 60 s of silence.
+pub const USUAL_HOLD: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub name: String,
@@ -48,6 +52,8 @@ pub struct Routing {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Deadlines {
     #[serde(serialize_with = "span")]
+    pub upload: Duration,
+    #[serde(serialize_with = "span")]
     pub queue: Duration,
     #[serde(serialize_with = "span")]
     pub model_load: Duration,
@@ -64,6 +70,9 @@ pub struct Deadlines {
     pub rate_window: Duration,
     #[serde(serialize_with = "span")]
     pub hold: Duration,
+    /// If not, `hold` shows `first_token`, and stands for each attempt's own first-token deadline.
+    #[serde(skip)]
+    pub hold_is_written: bool,
     #[serde(serialize_with = "span")]
     pub total: Duration,
 }
@@ -110,6 +119,7 @@ impl Default for Rule {
                 allow_client_directive: false,
             },
             deadlines: Deadlines {
+                upload: seconds(60),
                 queue: seconds(10),
                 model_load: seconds(120),
                 first_token: seconds(300),
@@ -118,7 +128,8 @@ impl Default for Rule {
                 tool_call_stall: seconds(300),
                 min_tokens_per_second: None,
                 rate_window: seconds(5),
-                hold: seconds(30),
+                hold: seconds(300),
+                hold_is_written: false,
                 total: seconds(3600),
             },
             retry: Retry {

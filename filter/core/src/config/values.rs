@@ -7,6 +7,10 @@ use core::time::Duration;
 use bytesize::ByteSize;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Unexpected, Visitor};
 
+use super::error::unknown;
+use crate::headers::decimal;
+use crate::wire::Api;
+
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Reads `1500ms`, `1.5s`, `2 s` or `1m30s`. Longer than a year is a year.
@@ -113,17 +117,55 @@ scalar!(
     parse_size, |_| None,
     { "type": "string", "pattern": r"^\s*\d+(\.\d+)?\s*[A-Za-z]+\s*$" }
 );
-// A protobuf Struct has only floats.
+// A protobuf Struct has only floats, and templates such as Helm's put numbers in quotes.
 scalar!(
     Count(u32), "a whole number, 0 or more",
-    |_| None, |number| Some(number as u32).filter(|&whole| f64::from(whole) == number),
-    { "type": "integer", "minimum": 0 }
+    |text| whole(decimal(text.trim())?), whole,
+    { "type": ["integer", "string"], "minimum": 0, "pattern": r"^\s*\d+\s*$" }
 );
 scalar!(
     Number(f64), "a number, 0 or more",
-    |_| None, |number| (number >= 0.0).then_some(number),
-    { "type": "number", "minimum": 0 }
+    |text| decimal(text.trim()), |number| (number >= 0.0).then_some(number),
+    { "type": ["number", "string"], "minimum": 0, "pattern": r"^\s*\d+(\.\d+)?\s*$" }
 );
+
+fn whole(number: f64) -> Option<u32> {
+    Some(number as u32).filter(|&whole| f64::from(whole) == number)
+}
+
+/// The word for a path that is no LLM call.
+pub const NO_DIALECT: &str = "none";
+
+/// A dialect's name, or [`NO_DIALECT`].
+#[derive(Clone, Copy, Debug)]
+pub struct PathDialect(pub Option<Api>);
+
+fn dialect_names() -> Vec<&'static str> {
+    Api::ALL.iter().map(|api| api.as_str()).chain([NO_DIALECT]).collect()
+}
+
+impl<'de> Deserialize<'de> for PathDialect {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let word = String::deserialize(from)?;
+        match Api::ALL.iter().find(|api| api.as_str() == word) {
+            None if word != NO_DIALECT => {
+                Err(de::Error::custom(unknown("value", &word, &dialect_names())))
+            }
+            api => Ok(Self(api.copied())),
+        }
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for PathDialect {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Dialect".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "string", "enum": dialect_names() })
+    }
+}
 
 /// A struct that must be written as an object: serde alone would fill it from a list too.
 #[derive(Debug, Default)]

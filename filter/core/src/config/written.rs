@@ -4,9 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
-use super::values::{Count, Named, Number, Object, Size, Span};
+use super::values::{Count, Named, Number, Object, PathDialect, Size, Span};
 use crate::names::{Class, Mode};
-use crate::wire::Dialect;
 
 macro_rules! section {
     ($(#[$doc:meta])* $name:ident { $($(#[$key_doc:meta])* $key:ident: $value:ty,)+ }) => {
@@ -36,7 +35,7 @@ section! {
         error_events: bool,
         /// The buffer limit of the filter's listener in Envoy.
         buffer_limit: Size,
-        /// Your own LLM paths.
+        /// Your own LLM paths, and paths that only look like one.
         paths: Vec<Object<Path>>,
         /// A label for timelines.
         region: String,
@@ -135,6 +134,8 @@ section! {
 section! {
     /// The limit on each wait.
     Deadlines {
+        /// The longest pause in a client's upload.
+        upload: Span,
         /// From arrival to a slot on a backend.
         queue: Span,
         /// While a backend says that it is loading.
@@ -145,12 +146,13 @@ section! {
         first_token_per_1k_input: Span,
         /// From one output to the next.
         stall: Span,
-        /// In place of `stall` while a tool call is open.
+        /// In place of `stall` while the model may be making a tool call, or reasoning unseen.
         tool_call_stall: Span,
         /// The floor over `rate_window`; 0 is none.
         min_tokens_per_second: Number,
         rate_window: Span,
-        /// The longest that response headers are held for the first token.
+        /// The longest that response headers are held for the first token. Without it, they
+        /// are held until the first-token deadline, or for 30 s if the backend sends keep-alives.
         hold: Span,
         /// From first arrival to the end, across all attempts.
         total: Span,
@@ -200,13 +202,13 @@ section! {
     }
 }
 
-/// A path that is an LLM call.
+/// A path that is an LLM call, or with the dialect `none` one that is not.
 #[derive(Debug, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Path {
     pub r#match: Pattern,
-    pub dialect: Dialect,
+    pub dialect: PathDialect,
 }
 
 /// Which timelines go to Envoy's own log.

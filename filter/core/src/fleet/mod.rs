@@ -125,6 +125,11 @@ impl Fleet {
         self.queue_poll = self.ledger.has_waiters().then_some(now);
     }
 
+    /// Takes a released slot again, free or not.
+    pub fn take_back(&mut self, now: Instant, slot: Slot) {
+        self.ledger.take_back(now, slot);
+    }
+
     /// Adds to a backend's health under a rule. It shows after the next [`Self::publish`].
     pub fn report(
         &mut self,

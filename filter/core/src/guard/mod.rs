@@ -49,6 +49,8 @@ pub struct Guard {
     random: fastrand::Rng,
     /// Unset until the first request, so that a proxy with no LLM traffic never ticks.
     upkeep: Option<Instant>,
+    /// All the time for which this worker has stood still.
+    stood_still: Duration,
     warned: Vec<&'static str>,
 }
 
@@ -78,6 +80,7 @@ impl Guard {
             count_due: None,
             random: fastrand::Rng::with_seed(seed ^ owner.rotate_left(32)),
             upkeep: None,
+            stood_still: Duration::ZERO,
             warned: Vec::new(),
             config,
             namespace,
@@ -107,6 +110,13 @@ impl Guard {
             return Some((call, Wake::Slot(slot)));
         }
         self.timers.take_due(now).map(|call| (call, Wake::Timer))
+    }
+
+    /// The worker's alarm is this late, so it has stood still: it was paused, or starved of CPU. The
+    /// proxy says so before it passes on any other event. That time counts against no backend.
+    pub fn note_standstill(&mut self, alarm_late_by: Duration) {
+        // It began at some time before the alarm, and alarms are at most `UPKEEP` apart.
+        self.stood_still += alarm_late_by + alarm_late_by.min(UPKEEP);
     }
 
     pub fn status(&mut self, now: Instant) -> Status {
@@ -152,7 +162,12 @@ impl Guard {
         request: &'a Request,
         past: &'a CallRecord,
     ) -> Context<'a> {
-        Context { now, request, past, fleet: &mut self.fleet, random: &mut self.random }
+        let (fleet, random) = (&mut self.fleet, &mut self.random);
+        Context { now, stood_still: self.stood_still, request, past, fleet, random }
+    }
+
+    pub(crate) fn stood_still(&self) -> Duration {
+        self.stood_still
     }
 
     pub(crate) fn namespace(&self) -> &Namespace {

@@ -2,15 +2,23 @@
 
 use core::time::Duration;
 
+use super::signature;
 use crate::config::{Config, parse_duration};
 use crate::headers::{Headers, label};
 use crate::names::{Class, header};
 use crate::store::keys::{TenantKey, key_of};
 use crate::time::from_ms;
-use crate::wire::Operation;
+use crate::wire::{Api, Operation};
 
 /// Without a tenant, these tell one client from another.
 const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
+
+/// Content types that only a stream has.
+const STREAMS: [&str; 3] =
+    ["text/event-stream", "application/x-ndjson", "application/vnd.amazon.eventstream"];
+
+/// In these the official Python and Node.js clients say how many seconds they wait.
+const TIMEOUTS: [&str; 2] = ["x-stainless-read-timeout", "x-stainless-timeout"];
 
 pub struct Head {
     pub endpoint: Operation,
@@ -27,17 +35,25 @@ pub struct Head {
     /// Kept only when it names the model, which a backend may replace.
     pub path: Option<String>,
     pub accepts_compression: bool,
+    pub accepts_stream: bool,
+    pub accepts_json: bool,
+    pub length: Option<u64>,
+    /// It has a header that only LLM clients send.
+    pub names_llm_api: bool,
+    /// The body has a content encoding, so the filter cannot read it.
+    pub is_compressed: bool,
+    pub is_signed: bool,
 }
 
 /// `None` for anything but an LLM call.
 pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
     let (method, full_path) = (headers.text(":method")?, headers.get(":path")?);
     let full_path = String::from_utf8_lossy(full_path);
-    let mapped = config.paths.iter().find(|(path, _)| path.matches(headers.path()));
-    let endpoint = match (mapped, Operation::recognise(method, &full_path)) {
-        (Some((_, dialect)), Some(known)) if known.dialect == (*dialect).into() => known,
-        (Some((_, dialect)), _) if method == "POST" => Operation::of((*dialect).into()),
-        (_, known) => known?,
+    let mapped = config.mapped_paths.iter().find(|(path, _)| path.matches(headers.path()));
+    let known = Operation::recognise(method, &full_path);
+    let endpoint = match mapped {
+        Some((_, dialect)) => mapped_to((*dialect)?, method, known)?,
+        None => known?,
     };
 
     let mut complaint = None;
@@ -49,7 +65,11 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
 
     let tenant = config.tenant_header.as_ref().and_then(|name| headers.get(name));
     let credential = || CREDENTIALS.iter().find_map(|name| headers.get(name));
-    let read_timeout = headers.decimal("x-stainless-read-timeout");
+    let timeouts = TIMEOUTS.iter().filter_map(|name| headers.decimal(name)).filter(|it| *it > 0.0);
+    let is_coded = |name| {
+        headers.text(name).is_some_and(|it| !it.is_empty() && !it.eq_ignore_ascii_case("identity"))
+    };
+    let accept = headers.text("accept").unwrap_or("");
     Some(Head {
         path: endpoint.model.is_some().then(|| full_path.into_owned()),
         endpoint,
@@ -57,11 +77,30 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
         tenant: tenant.map(TenantKey::of),
         client: tenant.or_else(credential).map_or(0, key_of) as u32,
         budget,
-        read_timeout: read_timeout.filter(|&it| it > 0.0).map(|it| from_ms(it * 1e3)),
+        read_timeout: timeouts.map(|seconds| from_ms(seconds * 1e3)).min(),
         complaint,
         directive: headers.get(header::ROUTING).map(Vec::from),
-        accepts_compression: headers.text("accept-encoding").is_some_and(|it| it != "identity"),
+        accepts_compression: is_coded("accept-encoding"),
+        accepts_stream: STREAMS.iter().any(|kind| accept.contains(kind)),
+        accepts_json: accept.contains("application/json"),
+        length: headers.number("content-length"),
+        names_llm_api: headers.get("anthropic-version").is_some(),
+        is_compressed: is_coded("content-encoding"),
+        is_signed: signature::is_signed(headers),
     })
+}
+
+/// What a path is that the user has mapped to `dialect`, and that may be `known` as well.
+fn mapped_to(dialect: Api, method: &str, known: Option<Operation>) -> Option<Operation> {
+    let mut operation = Operation::of(dialect);
+    match known {
+        Some(known) if known.dialect == dialect || dialect == Api::Opaque => {
+            (operation.model, operation.streams) = (known.model, known.streams);
+        }
+        known if method != "POST" => return known,
+        _ => {}
+    }
+    Some(operation)
 }
 
 /// Reads one of the filter's own headers.

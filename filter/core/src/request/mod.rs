@@ -6,6 +6,7 @@
 mod destinations;
 pub mod head;
 mod rules;
+mod signature;
 pub mod stamp;
 
 pub use destinations::Destinations;
@@ -133,7 +134,31 @@ impl Request {
     }
 
     pub fn streams(&self) -> bool {
-        self.facts.as_ref().is_some_and(|facts| facts.streams)
+        match self.head.is_compressed {
+            true => self.head.endpoint.streams.unwrap_or(self.head.accepts_stream),
+            false => self.facts.as_ref().is_some_and(|facts| facts.streams),
+        }
+    }
+
+    /// False once the body has shown that the path only looks like an LLM's.
+    pub fn may_be_llm_call(&self) -> bool {
+        let head = &self.head;
+        if head.endpoint.is_certain() || head.names_llm_api {
+            true
+        } else if head.is_compressed {
+            self.streams()
+        } else {
+            self.facts.as_ref().and_then(RequestFacts::is_llm_call).unwrap_or(self.is_uploading())
+        }
+    }
+
+    /// Many servers send nothing while the model writes a tool call.
+    pub fn offers_tools(&self) -> bool {
+        self.facts.as_ref().is_some_and(RequestFacts::offers_tools)
+    }
+
+    pub fn may_reason_unseen(&self) -> bool {
+        self.facts.as_ref().is_some_and(RequestFacts::may_reason_unseen)
     }
 
     pub fn model(&self) -> Option<&str> {

@@ -16,6 +16,8 @@ pub struct Ask {
     pub upload_pause_ms: Option<u64>,
     /// The proxy cannot keep the body, so the request cannot wait.
     pub too_large: bool,
+    /// Sent in place of `body`.
+    pub raw_body: Option<Vec<u8>>,
 }
 
 impl Ask {
@@ -31,6 +33,7 @@ impl Ask {
             leaves_after_ms: None,
             upload_pause_ms: None,
             too_large: false,
+            raw_body: None,
         };
         ask.header(":method", "POST").header(":path", "/v1/chat/completions")
     }
@@ -63,6 +66,6 @@ impl Ask {
     /// The body with its keys sorted, whichever features serde_json was built with.
     pub(super) fn bytes(&self) -> Vec<u8> {
         let members: BTreeMap<_, _> = self.body.as_object().unwrap().iter().collect();
-        serde_json::to_vec(&members).unwrap()
+        self.raw_body.clone().unwrap_or_else(|| serde_json::to_vec(&members).unwrap())
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Ask, Memory, Metrics, Pairs, Script, Scripted, Servers, Step, Story};
-use crate::call::{Call, Ending, Hold, Origin};
+use crate::call::{Call, Ending, Hold, Origin, SMALL_BODY};
 use crate::client::{Action, Change};
 use crate::config::Config;
 use crate::guard::Guard;
@@ -24,9 +24,6 @@ const START_UNIX_MS: u64 = 1_800_000_000_000;
 
 /// The backend of Envoy's own route.
 const ROUTE: &str = "a";
-
-/// The module reads a body of this size before it admits the request, where it can.
-const SMALL_BODY: usize = 28 << 10;
 
 /// Workers tick for ever, so only this tells a call that never ends from a slow one.
 const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
@@ -194,6 +191,19 @@ impl<S: Servers> Sim<S> {
         while self.step(Some(until)) {}
     }
 
+    /// Time passes in which no worker runs. What was sent meanwhile is read when they wake.
+    pub fn stand_still(&mut self, ms: u64) {
+        self.now += Duration::from_millis(ms);
+        let now = START + self.now;
+        for guard in self.workers.iter_mut().flatten() {
+            if let Some(alarm) = guard.next_wake() {
+                guard.note_standstill(now - alarm);
+            }
+        }
+        // At worst, a worker's tick comes before anything else.
+        self.tick();
+    }
+
     /// Runs until every call has ended.
     pub fn settle(&mut self) {
         while !self.streams.is_empty() {
@@ -220,13 +230,17 @@ impl<S: Servers> Sim<S> {
         while let Some((id, step)) = self.servers.poll(self.now) {
             self.show_response(id, step);
         }
+        self.tick();
+        next.is_some()
+    }
+
+    fn tick(&mut self) {
         let now = START + self.now;
         for worker in 0..self.workers.len() {
             while let Some((id, wake)) = self.workers[worker].as_mut().and_then(|it| it.poll(now)) {
                 self.event(id, |call, guard, now| call.wake(guard, now, wake));
             }
         }
-        next.is_some()
     }
 
     fn first_due(&self, time: impl Fn(&Stream) -> Option<Duration>) -> Option<u32> {
@@ -237,7 +251,8 @@ impl<S: Servers> Sim<S> {
     fn open(&mut self, worker: usize, story: usize) {
         let (id, told) = (self.next_id, &self.calls[story]);
         self.next_id += 1;
-        let mut headers = told.ask.headers.clone();
+        let (mut headers, body) = (told.ask.headers.clone(), told.ask.bytes());
+        headers.push(("content-length".into(), body.len().to_string()));
         if self.setup == Setup::TwoHops {
             let stamps = [
                 (header::CALL, story as u64),
@@ -254,8 +269,7 @@ impl<S: Servers> Sim<S> {
         if call.may_follow_route() {
             call.set_cluster(guard, ROUTE);
         }
-        let body = told.ask.bytes();
-        let wants_body = body.len() <= SMALL_BODY || call.needs_body(guard);
+        let wants_body = body.len() as u64 <= SMALL_BODY || call.needs_body(guard);
         let reads_first = self.setup != Setup::DropIn && call.may_enforce() && wants_body;
         let stream = Stream {
             call,

@@ -15,6 +15,10 @@ const BUCKETS: u64 = 256;
 const BUCKET_SIZE: usize = 32;
 const LIFETIME: Duration = Duration::from_secs(30);
 
+/// Among the barred backends, this says that no output cap may be added. No backend has such a name,
+/// so a release that does not know it passes it over, and the layout can stay.
+pub const ADDED_CAP: &str = "added cap";
+
 /// The history of a call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CallRecord {
@@ -22,7 +26,7 @@ pub struct CallRecord {
     /// Attempts that have failed. Polls of a loading backend are not among them.
     pub failed: u32,
     pub tried: Vec<Key>,
-    /// Backends that this call must not go to again.
+    /// Backends that this call must not go to again, and `ADDED_CAP`.
     pub barred: Vec<Key>,
     pub failed_over: bool,
     /// When the call began to wait for a model.
@@ -40,6 +44,10 @@ impl CallRecord {
 
     pub(crate) fn bars(&self, backend: BackendKey) -> bool {
         self.barred.contains(&backend.into())
+    }
+
+    pub(crate) fn bars_added_cap(&self) -> bool {
+        self.bars(BackendKey::of(ADDED_CAP))
     }
 
     pub(crate) fn goes_next_to(&self, backend: BackendKey) -> bool {

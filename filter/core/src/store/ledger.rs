@@ -18,6 +18,11 @@ use crate::time::Instant;
 /// A row that is not renewed for this long no longer counts.
 pub const LEASE: Duration = Duration::from_secs(5);
 
+/// A busy worker writes every second. After a longer break than this, it may have stood still with
+/// the whole proxy, so it gives the others [`GRACE`] to renew their rows before it drops any.
+const LONG_BREAK: Duration = Duration::from_secs(3);
+const GRACE: Duration = Duration::from_secs(2);
+
 /// A backend on which a request would take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotOption {
@@ -93,6 +98,8 @@ pub struct Ledger {
     own: Row,
     /// The table was read or changed since slots were last assigned.
     changed: bool,
+    last_used: Instant,
+    grace_until: Instant,
 }
 
 impl Counts {
@@ -165,6 +172,10 @@ impl Row {
         self.taken.change(slot, 1);
     }
 
+    fn is_live(&self, now: Instant, grace_until: Instant) -> bool {
+        now - self.renewed < LEASE || now < grace_until
+    }
+
     fn is_empty(&self) -> bool {
         self.taken.0.is_empty() && self.waiting.is_empty()
     }
@@ -177,6 +188,14 @@ impl Ledger {
             table: namespace.value("ledger"),
             own: Row { owner, ..Row::default() },
             changed: false,
+            last_used: Instant::default(),
+            grace_until: Instant::default(),
+        }
+    }
+
+    fn note_use(&mut self, now: Instant) {
+        if now - core::mem::replace(&mut self.last_used, now) > LONG_BREAK {
+            self.grace_until = now + GRACE;
         }
     }
 
@@ -186,9 +205,10 @@ impl Ledger {
         now: Instant,
         change: &mut dyn FnMut(&mut Row, &mut Table) -> R,
     ) -> R {
-        let before = &self.own;
+        self.note_use(now);
+        let (before, grace_until) = (&self.own, self.grace_until);
         let (after, result) = self.table.update(|table| {
-            table.rows.retain(|row| row.owner != before.owner && now - row.renewed < LEASE);
+            table.rows.retain(|row| row.owner != before.owner && row.is_live(now, grace_until));
             let mut own = Row { renewed: now, ..before.clone() };
             let result = change(&mut own, table);
             if !own.is_empty() {
@@ -242,6 +262,11 @@ impl Ledger {
         (slot, would_get)
     }
 
+    /// Takes a slot that was given back for a while, room or not.
+    pub fn take_back(&mut self, now: Instant, slot: Slot) {
+        self.transact(now, &mut |own, _| own.taken.change(slot, 1));
+    }
+
     /// Gives a slot to the first of this worker's waiters that can have one.
     pub fn next_start(&mut self, now: Instant) -> Option<(u32, Slot)> {
         if self.own.waiting.is_empty() || !(self.table.refresh() || self.changed) {
@@ -269,6 +294,7 @@ impl Ledger {
     /// Keeps this worker's row from lapsing, and reads the others.
     pub fn renew(&mut self, now: Instant) {
         if self.own.is_empty() {
+            self.note_use(now);
             self.refresh();
         } else {
             self.transact(now, &mut |_, _| ());
@@ -290,7 +316,7 @@ impl Ledger {
 
     fn live_rows(&self, now: Instant) -> impl Iterator<Item = &Row> {
         let rows = self.table.copy().rows.iter();
-        rows.filter(move |row| row.owner != self.own.owner && now - row.renewed < LEASE)
+        rows.filter(move |row| row.owner != self.own.owner && row.is_live(now, self.grace_until))
     }
 
     /// Slots in use on a backend, as last read.

@@ -143,6 +143,7 @@ impl Notes {
 
 fn add_times(timeline: &mut Timeline, record: &AttemptRecord, request: &Request) {
     let (spans, limits) = (&record.spans, &record.rule.deadlines);
+    let stall = if request.offers_tools() { limits.tool_call_stall } else { limits.stall };
     let if_any = |span: Duration| (!span.is_zero()).then(|| to_ms(span));
     timeline.earlier_attempts_ms = spans.earlier_attempts.map(to_ms);
     timeline.backoff_ms = if_any(spans.backoff);
@@ -159,7 +160,7 @@ fn add_times(timeline: &mut Timeline, record: &AttemptRecord, request: &Request)
     timeline.deadlines = Some(AppliedDeadlines {
         queue_ms: Some(to_ms(limits.queue)),
         first_token_ms: spans.first_token_limit.map(to_ms),
-        stall_ms: request.streams().then(|| to_ms(limits.stall)),
+        stall_ms: request.streams().then(|| to_ms(stall)),
         total_ms: Some(to_ms(request.total())),
     });
 }

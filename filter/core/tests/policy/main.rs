@@ -8,6 +8,8 @@ mod admission;
 mod captures;
 mod deadlines;
 mod decisions;
+mod failures;
+mod healthy;
 mod overdue;
 mod properties;
 mod retries;

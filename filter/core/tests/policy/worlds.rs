@@ -163,6 +163,7 @@ fn any_config(random: &mut Rng, setup: Setup) -> Value {
         },
         "routing": routing,
         "deadlines": {
+            "upload": "1200ms",
             "queue": "1500ms",
             "model_load": "3s",
             "first_token_per_1k_input": sometimes(random, 3, "100ms"),

@@ -259,7 +259,9 @@ impl Stream {
             Some(_) => Ending::Reset { unseen: self.response.headers_are_paused() },
         };
         let timeline = self.call.close(&mut env.guard, env.now, ending);
-        env.host.set_filter_state("tokenclock", &timeline);
+        if !timeline.is_empty() {
+            env.host.set_filter_state("tokenclock", &timeline);
+        }
     }
 
     fn admit(&mut self, env: &mut Env<impl Host>, can_wait: bool) -> Admission {

@@ -1,12 +1,11 @@
 //! How much of a request's body has come, and whether Envoy can keep all of it.
 
+use tokenclock_core::call::SMALL_BODY;
+
 use crate::host::Piece;
 
 /// Left free below Envoy's buffer limit, for what edits add.
 const HEADROOM: usize = 4 << 10;
-
-/// A body this small fits the smallest buffer in common use.
-const SMALL: i64 = 28 << 10;
 
 pub struct Upload {
     /// What remains of the declared length, if there is one.
@@ -41,7 +40,7 @@ impl Upload {
     }
 
     pub fn has_little_to_come(&self) -> bool {
-        self.to_come.is_some_and(|bytes| bytes <= SMALL)
+        self.to_come.is_some_and(|bytes| bytes <= SMALL_BODY as i64)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -8,8 +8,7 @@ use crate::host::model::End;
 fn a_thousand_deadlines_at_once_are_spread_over_ticks() {
     let mut envoy = start(HELD, DEADLINES);
     let calls: Vec<u32> = (0..1000).map(|_| envoy.ask(PROMPT)).collect();
-    envoy.stand_still(ms(6000));
-    envoy.wait(ms(100));
+    envoy.wait(ms(6000));
     assert!(calls.iter().all(|id| envoy.client(*id).status() == Some(504)));
 }
 

@@ -6,7 +6,8 @@ use core::ops::RangeInclusive;
 use core::time::Duration;
 
 use super::values::{Count, Number, Object, Span, is_name};
-use super::{Backend, Config, ConfigError, written};
+use super::{Backend, Config, ConfigError, Pattern, written};
+use crate::wire::{Api, Dialect};
 
 type Result<T> = core::result::Result<T, ConfigError>;
 
@@ -98,7 +99,7 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
     let mut paths = Vec::new();
     for (index, Object(path)) in written.paths.take().into_iter().flatten().enumerate() {
         top.path(&format!("paths[{index}].match"), &path.r#match.0)?;
-        paths.push((path.r#match, path.dialect));
+        paths.push((path.r#match, path.dialect.0));
     }
     let log = open(written.log.take());
     let backends = written.backends.take().map(|backends| backends.0).unwrap_or_default();
@@ -107,7 +108,8 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
     let mut config = Config {
         backends: backends.into_iter().map(backend).collect::<Result<_>>()?,
         rules: Vec::new(),
-        paths,
+        paths: paths.iter().filter_map(as_released).collect(),
+        mapped_paths: paths,
         buffer_limit,
         mark_status: mark_status.map(|status| status as u16),
         tenant_is_secret: tenant_header.as_deref().is_some_and(may_be_secret),
@@ -143,6 +145,11 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
         cluster: written.cluster,
         region: written.region,
     })
+}
+
+fn as_released((path, api): &(Pattern, Option<Api>)) -> Option<(Pattern, Dialect)> {
+    let dialect = Dialect::ALL.iter().find(|dialect| Some(Api::from(**dialect)) == *api)?;
+    Some((path.clone(), *dialect))
 }
 
 fn may_be_secret(header: &str) -> bool {

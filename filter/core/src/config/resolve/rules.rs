@@ -5,7 +5,7 @@ use crate::config::error::unknown;
 use crate::config::values::Object;
 use crate::config::{
     Admission, Backend, BackendId, Config, Deadlines, Match, Pattern, Retry, Routing, Rule,
-    show_duration, written,
+    USUAL_HOLD, show_duration, written,
 };
 
 struct Resolver<'a> {
@@ -157,6 +157,7 @@ fn matches(at: &At, given: written::Match) -> Result<Match> {
 
 fn deadlines(at: &At, to: &mut Deadlines, given: written::Deadlines) -> Result<()> {
     for (key, setting, given) in [
+        ("upload", &mut to.upload, given.upload),
         ("queue", &mut to.queue, given.queue),
         ("model_load", &mut to.model_load, given.model_load),
         ("first_token", &mut to.first_token, given.first_token),
@@ -167,6 +168,10 @@ fn deadlines(at: &At, to: &mut Deadlines, given: written::Deadlines) -> Result<(
         ("total", &mut to.total, given.total),
     ] {
         set(setting, at.span(key, given)?);
+    }
+    to.hold_is_written |= given.hold.is_some();
+    if !to.hold_is_written {
+        to.hold = to.first_token.max(USUAL_HOLD);
     }
     set(&mut to.first_token_per_1k_input, given.first_token_per_1k_input.map(|span| span.0));
     let floor = given.min_tokens_per_second.map(|rate| (rate.0 > 0.0).then_some(rate.0));

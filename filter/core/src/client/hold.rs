@@ -1,0 +1,68 @@
+//! How long a response is kept from the client, in the hope of a first token or of a retry.
+
+use core::time::Duration;
+
+use crate::attempt::answer::Answer;
+use crate::config::USUAL_HOLD;
+use crate::headers::Headers;
+use crate::request::Request;
+use crate::time::Instant;
+
+/// How long an error's body is waited for, to tell what kind of error it is.
+const ERROR_BODY: Duration = Duration::from_secs(1);
+
+/// The part of a client's read timeout for which its response may be held.
+const OF_READ_TIMEOUT: f64 = 0.8;
+
+/// What comes this soon after a stream's headers only opens it. Later bytes keep it alive.
+const OPENING: Duration = Duration::from_secs(1);
+
+/// A JSON document that is longer than this is an answer, not an error under a 200.
+const LONGEST_ERROR: u64 = 4096;
+
+/// With these a browser lets a page read a response from another origin.
+const CORS: [&str; 6] = [
+    "access-control-allow-origin",
+    "access-control-allow-credentials",
+    "access-control-expose-headers",
+    "cross-origin-resource-policy",
+    "timing-allow-origin",
+    "vary",
+];
+
+/// When the response must be let go, in a call that arrived at `since`. `None` if it can wait for
+/// the attempt's first-token deadline.
+pub fn due(request: &Request, since: Instant, answer: &Answer) -> Option<Instant> {
+    let (times, limits) = (answer.times(), &request.rule().deadlines);
+    if answer.has_error_status() {
+        return Some(times.headers + ERROR_BODY);
+    }
+    // A proxy in front may drop a silent connection, so keep-alives must get through to it. A
+    // stream that is silent anyway loses nothing by being held.
+    let keeps_alive = times.last_byte.is_some_and(|last| last > times.headers + OPENING);
+    let own = match limits.hold_is_written {
+        true => Some(limits.hold),
+        false => (keeps_alive || !answer.streams()).then_some(USUAL_HOLD),
+    };
+    let patience = request.head().read_timeout.map(|timeout| timeout.mul_f64(OF_READ_TIMEOUT));
+    own.into_iter().chain(patience).min().map(|limit| since + limit)
+}
+
+/// Whether a successful response has shown enough of itself to be let go.
+pub fn has_begun(answer: &Answer) -> bool {
+    let may_be_error = answer.head().may_hide_error && answer.bytes() <= LONGEST_ERROR;
+    // An answer in one piece has no first token to wait for.
+    answer.has_first_token() || (!answer.streams() && answer.bytes() > 0 && !may_be_error)
+}
+
+/// The headers that a reply in this response's place must have too.
+pub fn cors_headers(headers: &Headers) -> Vec<(&'static str, String)> {
+    if headers.get("access-control-allow-origin").is_none() {
+        return Vec::new();
+    }
+    let joined = |name| {
+        let values: Vec<_> = headers.all(name).map(String::from_utf8_lossy).collect();
+        (!values.is_empty()).then(|| (name, values.join(", ")))
+    };
+    CORS.into_iter().filter_map(joined).collect()
+}
