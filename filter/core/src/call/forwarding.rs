@@ -74,6 +74,9 @@ fn expects_stream(request: &Request) -> bool {
     if !request.is_uploading() {
         return request.streams();
     }
+    if request.is_llm_call() != Some(true) {
+        return false;
+    }
     // A small body is unseen by now only in the drop-in set-up, which would otherwise never ask.
     // Its answer loses little by going uncompressed, unless the client has said that it wants JSON.
     let may_as_well = head.length.is_some_and(|length| length <= SMALL_BODY) && !head.accepts_json;

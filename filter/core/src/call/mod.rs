@@ -162,7 +162,7 @@ impl Call {
     /// Sends the request on, refuses it, or makes it wait, going by what has been read of it.
     /// Without `can_wait` the answer is immediate.
     pub fn admit(&mut self, guard: &mut Guard, now: Instant, can_wait: bool) -> Option<Action> {
-        if self.attempt.is_reading() {
+        if self.attempt.is_reading() || !can_wait {
             self.read_facts(guard, now);
         }
         if !self.request.may_be_llm_call() && self.attempt.placement().is_none() && !self.is_over()

@@ -140,16 +140,21 @@ impl Request {
         }
     }
 
-    /// False once the body has shown that the path only looks like an LLM's.
-    pub fn may_be_llm_call(&self) -> bool {
+    /// `None` while the path may only look like an LLM's, and the body has not told yet.
+    pub fn is_llm_call(&self) -> Option<bool> {
         let head = &self.head;
         if head.endpoint.is_certain() || head.names_llm_api {
-            true
+            Some(true)
         } else if head.is_compressed {
-            self.streams()
+            Some(self.streams())
         } else {
-            self.facts.as_ref().and_then(RequestFacts::is_llm_call).unwrap_or(self.is_uploading())
+            let by_body = self.facts.as_ref().and_then(RequestFacts::is_llm_call);
+            if self.is_uploading() { by_body } else { by_body.or(Some(false)) }
         }
+    }
+
+    pub fn may_be_llm_call(&self) -> bool {
+        self.is_llm_call() != Some(false)
     }
 
     /// Many servers send nothing while the model writes a tool call.
