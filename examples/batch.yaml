@@ -10,5 +10,5 @@ deadlines: { queue: 2s, first_token: 5s, first_token_per_1k_input: 250ms, stall:
 rules:
   - name: batch
     match: { class: batch }
-    # `hold` covers the queue and the first token, so that a miss can still become an HTTP error.
+    # With this `hold`, even a stream of keep-alives that misses its first token gets an HTTP error.
     deadlines: { queue: 10m, first_token: 1m, hold: 12m, stall: 30s, total: 30m }

@@ -100,7 +100,7 @@ impl Deployment {
         config
     }
 
-    /// What the file asks for and the set-up cannot do.
+    /// What the file asks for and the set-up cannot do, and settings that work against each other.
     pub fn warnings(&self, setup: impl Into<Setup>) -> Vec<String> {
         let setup = setup.into();
         let retries = levels(&self.config)
@@ -108,7 +108,9 @@ impl Deployment {
         let mut warnings: Vec<_> = retries
             .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
             .collect();
-        if let (false, Ok(config)) = (setup.holds_headers(), parse(&self.config_for(setup))) {
+        let Ok(config) = parse(&self.config_for(setup)) else { return warnings };
+        warnings.extend(config.warnings());
+        if !setup.holds_headers() {
             let keys = config.needs_held_headers().into_iter();
             warnings.extend(
                 keys.map(|key| format!("{key} needs held headers, which the drop-in set-up lacks")),

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use tokenclock_core::config;
+use tokenclock_core::config::{self, Config};
 
 use crate::diagnose::report::render::terminal::print;
 use crate::document;
@@ -56,7 +56,11 @@ fn show_settings(args: &Args) -> Result<bool> {
     let mut passed = true;
     for (index, file) in args.files.iter().enumerate() {
         let name = document::name(file);
-        match input::read(file).context(name.clone()) {
+        let config = input::read(file).context(name.clone());
+        for warning in config.iter().flat_map(Config::warnings) {
+            eprintln!("warning: {name}: {warning}");
+        }
+        match config {
             Ok(config) if args.json => print(&format!("{:#}\n", config.effective()))?,
             Ok(config) => {
                 let gap = if index == 0 { "" } else { "\n" };

@@ -13,6 +13,12 @@ const WIDEST_CELL: usize = 500;
 
 pub fn render(config: &Config) -> String {
     let mut top = config.effective();
+    for (index, rule) in config.rules.iter().enumerate() {
+        // A number would read as one that can be copied, and a written `hold` no longer follows.
+        if !rule.deadlines.hold_is_written {
+            top["rules"][index]["deadlines"]["hold"] = "follows first_token".into();
+        }
+    }
     let mut take = |key| top.as_object_mut().and_then(|top| top.shift_remove(key));
     let (backends, rules) =
         (take("backends").unwrap_or_default(), take("rules").unwrap_or_default());

@@ -64,8 +64,9 @@ pub fn local_reply_config(proxy: &ProxySettings) -> Value {
     if proxy.setup == Setup::TwoHops && config.as_ref().is_some_and(Config::has_front_hop) {
         mappers.push(mark_for_retry(listeners::longest_call(proxy)));
     } else {
-        for (pattern, dialect) in config.iter().flat_map(|config| &config.paths) {
-            mappers.push(error(Some(&path_matches(pattern)), body(*dialect)));
+        for (pattern, dialect) in config.iter().flat_map(|config| &config.mapped_paths) {
+            // An excluded path has no dialect, and its headers are never held.
+            mappers.extend(dialect.map(|it| error(Some(&path_matches(pattern)), body(it))));
         }
         mappers.extend(errors_by_path());
     }
@@ -160,8 +161,8 @@ fn reason() -> Value {
     set_header(header::REASON, FAILURE.reason.as_str())
 }
 
-fn body(dialect: impl Into<Api>) -> String {
-    String::from_utf8_lossy(&dialect.into().error_body(&FAILURE)).into_owned()
+fn body(dialect: Api) -> String {
+    String::from_utf8_lossy(&dialect.error_body(&FAILURE)).into_owned()
 }
 
 #[cfg(test)]

@@ -52,7 +52,8 @@ async fn each_rule_shows_its_own_values_and_those_it_inherits() -> Result<()> {
         rows[rules + 1..][..4],
         ["match.model r1-* -", "deadlines.first_token 1m30s 5s", "", "EVERY RULE"]
     );
-    for row in ["a.yaml is valid.", "deadlines.stall 3s", "deadlines.total 1h"] {
+    let hold = "deadlines.hold follows first_token";
+    for row in ["a.yaml is valid.", "deadlines.stall 3s", "deadlines.total 1h", hold] {
         assert!(rows.iter().any(|shown| shown == row), "{row} in {shown}");
     }
     Ok(())
@@ -89,6 +90,49 @@ async fn an_empty_file_is_valid_with_a_warning() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let output = finished(&mut check(folder.path(), "a.json", "\n")?).await?;
     assert!(output.status.success() && output.stderr.starts_with(b"warning: a.json is empty"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_command_warns_of_a_hold_that_ends_before_the_first_token_is_due() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let short = json!({"first_token": "32s", "hold": "30s"});
+    for (deadlines, warns) in [(short, true), (json!({"first_token": "32s"}), false)] {
+        let file =
+            json!({"backends": {"a": {"url": "http://127.0.0.1:1"}}, "deadlines": deadlines});
+        fs::write(folder.path().join("a.json"), file.to_string())?;
+        for args in [
+            "check a.json",
+            "check a.json --json",
+            "generate envoy a.json",
+            "generate istio a.json",
+            "generate envoy-gateway a.json --setup held",
+            "up --listen 0 --config a.json",
+        ] {
+            // `up` warns before it looks for Envoy.
+            let mut command = tokenclock(args.split(' '));
+            let output = finished(command.current_dir(&folder).env("ENVOY", "/absent")).await?;
+            let said = String::from_utf8(output.stderr)?;
+            let warned = said.lines().any(|it| it.starts_with("warning: ") && it.contains("hold"));
+            assert_eq!(warned, warns, "{args}: {said}");
+            assert!(output.status.success() || args.starts_with("up"), "{args}: {said}");
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_shipped_file_gets_a_warning() -> Result<()> {
+    let mut command = tokenclock(["check", "envoy/backends.yaml"]);
+    for folder in ["examples", "envoy/mesh"] {
+        for entry in fs::read_dir(format!("{ROOT}/{folder}"))? {
+            let path = entry?.path();
+            command.args(path.extension().is_some_and(|it| it == "yaml").then_some(path));
+        }
+    }
+    let output = finished(command.current_dir(ROOT)).await?;
+    assert_eq!(String::from_utf8(output.stderr)?, "");
+    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 13);
     Ok(())
 }
 

@@ -95,6 +95,9 @@ fn the_filter_itself() {
     let option = json!({"allow_on_headers_stop_iteration": null});
     assert_change_finds(&plugin, option, &["error[hold-option] retry.max_attempts"]);
 
+    let short_hold = json!({"deadlines": {"first_token": "32s", "hold": "30s", "total": "10m"}});
+    assert_finds(&configured(two_hops(), short_hold), &["warning[configuration] hold"]);
+
     let mut as_struct = two_hops();
     as_struct.pointer_mut(&plugin.concat()).unwrap()["configuration"] =
         json!({"@type": "type.googleapis.com/google.protobuf.Struct", "value": config()});
@@ -386,6 +389,16 @@ fn routes_to_backends() {
         (json!([]), &["error[backend-route] No route takes"]),
     ] {
         assert_change_finds(&host, json!({"routes": routes}), expected);
+    }
+    // A route for one path is checked only if that path is an LLM call's.
+    for (path, dialect, expected) in [
+        ("/ask", "cohere", &["error[route-timeout] 15s"][..]),
+        ("/v1/chat/completions", "none", &[]),
+    ] {
+        let timed = json!({"match": {"path": path}, "route": {"cluster": "a"}});
+        let bootstrap = changed(two_hops(), &host, json!({"routes": [to_b, timed, rest]}));
+        let paths = json!({"paths": [{"match": path, "dialect": dialect}]});
+        assert_finds(&configured(bootstrap, paths), expected);
     }
     assert_change_finds(&[TO_B], json!({"name": "c"}), &["error[backend-route] no cluster b"]);
     let unseen = json!({"route_config": null, "rds": {"route_config_name": "r", "config_source": {"ads": {}}}});

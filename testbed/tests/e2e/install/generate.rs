@@ -85,6 +85,24 @@ async fn each_set_up_gives_what_it_promises_for_a_backend_that_stops_after_its_h
 }
 
 #[tokio::test]
+async fn no_timeout_of_envoys_ends_a_hold_of_hours() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let slow = json!({ "first_token": "2h", "total": "3h" });
+    let file = json!({
+        "backends": { "a": { "url": "http://127.0.0.1:1" } },
+        "rules": [{ "name": "slow", "match": { "class": "batch" }, "deadlines": slow }],
+    });
+    for setup in ["held", "two-hops"] {
+        let bootstrap = printed(&mut generate(folder.path(), &file, &["--setup", setup])?).await?;
+        assert!(bootstrap.contains("stream_idle_timeout: 10860s"), "{bootstrap}");
+        fs::write(folder.path().join("envoy.yaml"), bootstrap)?;
+        let mut check = tokenclock(["check", "--envoy", "--strict", "envoy.yaml"]);
+        assert!(printed(check.current_dir(&folder)).await?.ends_with("No known trap.\n"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn generating_again_reloads_a_proxy_with_a_filter_file() -> Result<()> {
     let _seat = seats::one().await;
     let a = Backend::start("a", Script::healthy(1, ms(1))).await?;

@@ -64,13 +64,15 @@ async fn with_one_hop_the_client_gets_the_error_of_its_dialect() -> Result<()> {
     let mapped = json!([
         {"match": "/team/*/\"ask\"*", "dialect": "anthropic"},
         {"match": "/team/*/ask*", "dialect": "ollama"},
+        {"match": "/team/*/surveys", "dialect": "none"},
+        {"match": "/team/*/talk", "dialect": "cohere"},
         {"match": "/own/api/chat", "dialect": "chat"},
     ]);
     let config = json!({"routing": {"signals": []}, "paths": mapped});
     let rig = Scenario::new(healthy()).setup(Setup::Held).config(config).start().await;
     assert_reset_is_an_error_in_each_dialect(rig.envoy.url(), &rig.a).await?;
 
-    for path in ["/team/7/ask?x=1", "/own/api/chat"] {
+    for path in ["/team/7/ask?x=1", "/team/7/talk", "/own/api/chat"] {
         let (held, seen) = both_resets(rig.envoy.url(), &rig.a, &Call::chat().path(path)).await?;
         assert_alike(&held, &seen);
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use tokenclock_core::config::Config;
 use tokenclock_core::names::header;
-use tokenclock_core::wire::Endpoint;
+use tokenclock_core::wire::Operation;
 
 use super::node::Node;
 use super::proxies::{Kind, Proxies, Proxy};
@@ -222,7 +222,11 @@ impl<'a> Route<'a> {
     /// LLM paths match under any prefix, so only an exact path can rule a route out.
     fn may_carry_calls(self, config: &Config) -> bool {
         let exact = self.node.at("match.path").text();
-        exact.is_empty() || Endpoint::recognise("POST", exact).is_some() || !config.paths.is_empty()
+        match config.mapped_paths.iter().find(|(path, _)| path.matches(exact.as_bytes())) {
+            _ if exact.is_empty() => true,
+            Some((_, dialect)) => dialect.is_some(),
+            None => Operation::recognise("POST", exact).is_some(),
+        }
     }
 }
 

@@ -22,6 +22,15 @@ const BELONG_BEFORE: [(&str, &str); 9] = [
     (".http.buffer.", HOLDS_REQUEST),
 ];
 
+pub fn settings(site: &Site, report: &mut Report) {
+    for warning in site.config.warnings() {
+        report.at("configuration", site.hop.place()).warning(
+            format!("The filter warns: {warning}."),
+            "Change that in the filter's configuration.",
+        );
+    }
+}
+
 pub fn hold_option(site: &Site, report: &mut Report) {
     let needs = site.config.needs_held_headers();
     if !site.holds_headers() && !needs.is_empty() {

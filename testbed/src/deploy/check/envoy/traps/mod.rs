@@ -14,7 +14,8 @@ pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 16] = [
+pub const ALL: [fn(&Site, &mut Report); 17] = [
+    filters::settings,
     filters::hold_option,
     filters::order,
     timeouts::of_routes,
