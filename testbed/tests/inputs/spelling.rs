@@ -88,3 +88,14 @@ async fn a_number_may_be_in_quotes() {
         generate(wrong).await.refuses("mesh.replicas");
     }
 }
+
+#[tokio::test]
+async fn so_may_one_of_the_filters_own() {
+    let file =
+        |slots| Folder::new().with("a.yaml", format!("{BACKEND}    max_concurrent: {slots}\n"));
+    let settings = file("\"32\"").json("check a.yaml").await;
+    assert_eq!(settings["backends"]["a"]["max_concurrent"], 32);
+    for wrong in ["'32.5'", "many", "'-32'", "''"] {
+        file(wrong).run("check a.yaml").await.refuses("backends.a.max_concurrent");
+    }
+}

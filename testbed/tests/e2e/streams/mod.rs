@@ -2,7 +2,7 @@
 
 mod bedrock;
 mod dialects;
-mod exchange;
+pub mod exchange;
 mod intact;
 mod large;
 mod progress;
@@ -10,11 +10,11 @@ mod requests;
 mod sdks;
 
 #[path = "../../../../filter/core/tests/wire/frames.rs"]
-mod frames;
+pub mod frames;
 #[allow(dead_code)]
 #[path = "../../../../filter/core/tests/wire/oracle.rs"]
 mod oracle;
 #[path = "../../../../filter/core/tests/wire/recordings.rs"]
 mod recordings;
 #[path = "../../../../filter/core/tests/wire/samples.rs"]
-mod samples;
+pub mod samples;
