@@ -8,6 +8,7 @@ mod large;
 mod progress;
 mod requests;
 mod sdks;
+mod signature;
 
 #[path = "../../../../filter/core/tests/wire/frames.rs"]
 pub mod frames;

@@ -2,21 +2,26 @@
 
 use serde::Deserialize;
 use tokenclock::mock::Received;
-use tokenclock_core::wire::Operation;
+use tokenclock_core::wire::{Api, Operation};
 use tokio::process::Command;
 
 use super::samples::{ANSWER, SAMPLES};
+use super::{frames, signature};
 use crate::support::*;
 
 const CASES: [&str; 6] = ["healthy", "stall", "mid-event", "truncated", "late", "busy"];
 
 /// Each client's name, what it raises on an error event, and whether it retries by itself.
-const CLIENTS: [(&str, &str, bool); 8] = [
+const CLIENTS: [(&str, &str, bool); 12] = [
     ("openai_chat", "APIError", true),
     ("openai_completions", "APIError", true),
     ("openai_responses", "APIError", true),
     ("anthropic_messages", "APIStatusError", true),
     ("google_genai", "ServerError", false),
+    ("google_interactions", "YieldedError", false),
+    ("bedrock_converse", "EventStreamError", false),
+    ("bedrock_invoke", "EventStreamError", false),
+    ("anthropic_bedrock", "APIStatusError", true),
     ("ollama_chat", "ResponseError", false),
     ("node_chat", "APIError", true),
     ("node_responses", "APIError", true),
@@ -31,31 +36,43 @@ struct Seen {
     message: Option<String>,
 }
 
+/// A sample answer: its content type, its opening, all but its end, and the whole of it.
+fn sample(dialect: Api, path: &str) -> (&'static str, [Vec<u8>; 3]) {
+    if let Some(it) = SAMPLES.iter().find(|sample| sample.dialect == dialect) {
+        return (it.content_type, [it.opening(), it.without_end(), it.body].map(Vec::from));
+    }
+    let it = if path.ends_with("/converse-stream") { frames::converse() } else { frames::invoke() };
+    (frames::CONTENT_TYPE, [it.opening.clone(), it.without_end(), it.body()])
+}
+
 fn answer(request: &Received) -> Script {
     let dialect = Operation::recognise("POST", &request.path).expect("an LLM call").dialect;
-    let sample = SAMPLES.iter().find(|sample| sample.dialect == dialect).unwrap();
-    let script = Script::new().header("content-type", sample.content_type);
-    let tokens = sample.without_end();
+    if dialect == Api::Bedrock && !signature::is_valid(request) {
+        let refusal = json!({"message": "The signature does not match"});
+        return Script::new().status(403).json(&refusal);
+    }
+    let (content_type, [opening, tokens, body]) = sample(dialect, &request.path);
+    let script = Script::new().header("content-type", content_type);
     match request.header("x-case").unwrap() {
-        "healthy" => script.raw_in_pieces(sample.body, 97, ms(2)),
+        "healthy" => script.raw_in_pieces(body, 97, ms(2)),
         "stall" => script.raw(tokens).hang(),
-        "mid-event" => script.raw(&sample.body[..tokens.len() + 20]).hang(),
+        "mid-event" => script.raw(body[..tokens.len() + 20].to_vec()).hang(),
         "truncated" => script.raw(tokens),
-        "late" => script.raw(sample.opening()).hang(),
+        "late" => script.raw(opening).hang(),
         // It shows that the clients do retry a 504 that lacks `x-should-retry: false`.
         _ => Script::error(504).header("x-should-retry", "true").header("retry-after-ms", "1"),
     }
 }
 
-async fn run(program: &str, script: &str, url: &str) -> Vec<Seen> {
+async fn run(program: &str, arguments: &[&str]) -> Vec<Seen> {
     let mut command = Command::new(program);
     command
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../sdks"))
-        .arg(script)
-        .arg(url)
+        .args(arguments)
         .args(CASES);
     // The clients would otherwise take a proxy, a key or another server from the environment.
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("AWS_EC2_METADATA_DISABLED", "true");
     let output = tokio::time::timeout(secs(300), command.kill_on_drop(true).output()).await;
     let output = output.expect("the clients hang").expect("run `make test-sdks`");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -73,13 +90,21 @@ async fn official_clients_finish_healthy_streams_and_raise_on_the_rest() {
     rig.a.play_with(answer);
     rig.b.play_with(answer);
     let url = rig.envoy.url();
-    let (python, node) =
-        tokio::join!(run(&python, "clients.py", url), run("node", "clients.mjs", url));
+    let backend = rig.a.url();
+    let for_python = ["clients.py", url, backend.trim_start_matches("http://")];
+    let for_node = ["clients.mjs", url];
+    let (python, node) = tokio::join!(run(&python, &for_python), run("node", &for_node));
     assert_eq!(python.len() + node.len(), CLIENTS.len() * CASES.len());
 
     let requests = [rig.a.requests(), rig.b.requests()].concat();
+    // The mock's check has teeth: the change that the filter makes to other calls would fail it.
+    let is_signed = |it: &&Received| it.header("x-client") == Some("anthropic_bedrock");
+    let mut changed = requests.iter().find(is_signed).unwrap().clone();
+    changed.headers.insert("accept-encoding", "identity".parse().unwrap());
+    assert!(!signature::is_valid(&changed));
+
+    python.iter().chain(&node).for_each(|seen| println!("{seen:?}"));
     for seen in python.iter().chain(&node) {
-        println!("{seen:?}");
         let (_, raises, retries) = CLIENTS.iter().find(|(name, ..)| *name == seen.client).unwrap();
         let is_own = |it: &&Received| {
             (it.header("x-client"), it.header("x-case")) == (Some(&seen.client), Some(&seen.case))
