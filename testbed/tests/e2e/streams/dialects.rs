@@ -1,6 +1,6 @@
 //! Each dialect's clients get their own kind of error, before the commit point and after it.
 
-use tokenclock_core::wire::{Api, Dialect};
+use tokenclock_core::wire::Api;
 
 use super::exchange::{Case, play, scenario};
 use super::samples::{CHAT, SAMPLES, Sample};
@@ -104,6 +104,17 @@ async fn a_finish_reason_that_names_a_fault_fails_over_or_is_recorded() {
 }
 
 #[tokio::test]
+async fn an_error_in_a_whole_200_fails_over() {
+    let rig = Scenario::new(healthy()).config(json!({"routing": {"signals": []}})).start().await;
+    rig.a.play(Script::new().json(&json!({"error": {"code": 429}})));
+    for call in [Call::chat().non_streaming(), Call::chat()] {
+        let reply = rig.call(&call).await;
+        assert_served_by(&reply, "b");
+        assert_eq!(reply.attempts(), Some(2));
+    }
+}
+
+#[tokio::test]
 async fn each_servers_words_for_a_full_context_are_understood() {
     let messages = [
         "The prompt length (9) should not exceed max_num_tokens (8)",
@@ -123,10 +134,8 @@ async fn each_servers_words_for_a_full_context_are_understood() {
 
 #[tokio::test]
 async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
-    let can_be_mapped = |it: &Sample| Dialect::ALL.iter().any(|old| it.dialect == (*old).into());
-    let samples: Vec<_> = SAMPLES.into_iter().filter(can_be_mapped).collect();
     let mapped = |index| format!("/mine/{index}/*/ask");
-    let paths = samples.iter().enumerate();
+    let paths = SAMPLES.iter().enumerate();
     let paths: Value = paths
         .map(|(index, sample)| json!({"match": mapped(index), "dialect": sample.dialect}))
         .collect();
@@ -135,7 +144,7 @@ async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
         let case = Case::of(sample, sample.without_end());
         Case { call: case.call.path(path), ..case }
     };
-    let cases = samples.iter().enumerate().flat_map(|(index, sample)| {
+    let cases = SAMPLES.iter().enumerate().flat_map(|(index, sample)| {
         [
             at(sample, format!("/team/blue{}", sample.path)),
             at(sample, mapped(index).replace('*', "v2") + "?q=1"),
@@ -143,7 +152,7 @@ async fn paths_match_under_any_prefix_or_as_the_user_maps_them() {
     });
     for exchange in play(&rig, &cases.collect::<Vec<_>>(), 32).await {
         exchange.assert_cut(Outcome::Truncated);
-        assert_word(&exchange.timeline.dialect, samples[exchange.index / 2].dialect);
+        assert_word(&exchange.timeline.dialect, SAMPLES[exchange.index / 2].dialect);
     }
 
     rig.a.play(Script::new().raw(CHAT.without_end()));

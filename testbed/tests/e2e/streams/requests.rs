@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::stream;
-use tokenclock_core::wire::Api;
+use tokenclock_core::wire::{Api, Dialect};
 
 use super::exchange::{Case, patient, play};
 use super::samples::{CHAT, SAMPLES};
@@ -61,6 +61,41 @@ async fn a_cap_leaves_thinking_and_token_counts_valid() {
     let capped = capped.json();
     assert_eq!([&capped["max_tokens"], &capped["thinking"]["budget_tokens"]], [1025, 1024]);
     assert_eq!((counted.path.as_str(), &counted.body), (path, &count.payload()));
+}
+
+#[tokio::test]
+async fn a_cap_that_does_not_fit_the_context_fails_no_call() {
+    let long = Call::chat().prompt("word ".repeat(4000));
+    for setup in Setup::GUARDED {
+        let rig = patient(setup).config(json!({"max_output_tokens": 4096})).start().await;
+        rig.a.play_with(|request| match request.json().get("max_completion_tokens") {
+            Some(_) => Script::context_length(),
+            None => healthy(),
+        });
+        assert_served_by(&rig.call(&long).await, "a");
+    }
+}
+
+#[tokio::test]
+async fn what_only_looks_like_an_llm_call_passes_once_and_unchanged() {
+    let post = |path, body| Call::new(Dialect::Opaque, path, body);
+    let created = || Script::new().status(201).header("content-type", "application/json").body("");
+    let cases = [
+        (post("/api/generate", json!({"report": 7})), created(), 201),
+        (post("/api/generate", json!({})).raw_body(""), created(), 201),
+        (post("/api/surveys/42/responses", json!({"answers": [1]})), created(), 201),
+        (post("/v1/messages", json!({"to": "+15550100"})), Script::error(503), 503),
+    ];
+    for setup in Setup::GUARDED {
+        let rig = patient(setup).config(changes()).start().await;
+        for (index, (call, answer, status)) in cases.iter().enumerate() {
+            rig.a.play(answer.clone());
+            let reply = rig.call(call).await;
+            assert_eq!(reply.status, Some(*status), "{setup:?} {call:?}: {reply:?}");
+            let requests = rig.a.requests();
+            assert_eq!((requests.len(), &requests[index].body), (index + 1, &call.payload()));
+        }
+    }
 }
 
 #[tokio::test]
