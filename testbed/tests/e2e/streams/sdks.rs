@@ -83,7 +83,8 @@ async fn run(program: &str, arguments: &[&str]) -> Vec<Seen> {
 #[ignore = "needs the official clients: make test-sdks"]
 async fn official_clients_finish_healthy_streams_and_raise_on_the_rest() {
     let python = std::env::var("SDK_PYTHON").expect("run `make test-sdks`");
-    let late = json!({"name": "late", "match": {"headers": {"x-case": "late"}}, "deadlines": {"total": "2200ms"}});
+    // Running out of `total` always gives a 504 with `x-should-retry: false`, and no second attempt.
+    let late = json!({"name": "late", "match": {"headers": {"x-case": "late"}}, "deadlines": {"first_token": "2s", "total": "2s"}});
     let busy = json!({"name": "busy", "match": {"headers": {"x-case": "busy"}}, "retry": {"max_attempts": 1}});
     let config = json!({"routing": {"signals": []}, "rules": [late, busy]});
     let rig = Scenario::new(healthy()).config(config).alone().start().await;
@@ -97,7 +98,7 @@ async fn official_clients_finish_healthy_streams_and_raise_on_the_rest() {
     assert_eq!(python.len() + node.len(), CLIENTS.len() * CASES.len());
 
     let requests = [rig.a.requests(), rig.b.requests()].concat();
-    // The mock's check has teeth: the change that the filter makes to other calls would fail it.
+    // The mock would notice the change that the filter makes to calls that are not signed.
     let is_signed = |it: &&Received| it.header("x-client") == Some("anthropic_bedrock");
     let mut changed = requests.iter().find(is_signed).unwrap().clone();
     changed.headers.insert("accept-encoding", "identity".parse().unwrap());
@@ -121,7 +122,7 @@ async fn official_clients_finish_healthy_streams_and_raise_on_the_rest() {
                 (text, raised) == (ANSWER, Some(raises)) && names(Outcome::StallTimeout)
             }
             "truncated" => (text, raised) == (ANSWER, Some(raises)) && names(Outcome::Truncated),
-            "late" => text.is_empty() && names(Outcome::FirstTokenTimeout),
+            "late" => text.is_empty() && names(Outcome::TotalTimeout),
             _ => text.is_empty() && raised.is_some(),
         };
         assert!(is_right, "{seen:?}");
