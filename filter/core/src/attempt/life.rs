@@ -14,7 +14,7 @@
 use core::time::Duration;
 
 use super::Context;
-use super::answer::Answer;
+use super::answer::{self, Answer};
 use super::deadlines::{Deadline, Deadlines};
 use super::fault::Fault;
 use super::placement::{self, Placement, Reason};
@@ -22,9 +22,10 @@ use super::running::Running;
 use super::waiting::{Turn, Waiting, Waits, model_due};
 use crate::config::{BackendId, Rule};
 use crate::fleet::report::Report;
+use crate::headers::Headers;
 use crate::names::{Choice, Outcome};
 use crate::store::ledger::Slot;
-use crate::time::Instant;
+use crate::time::{Instant, to_ms};
 
 enum State {
     /// The request is held until its body says which rule applies.
@@ -198,8 +199,17 @@ impl Attempt {
     }
 
     /// The backend has sent its headers.
-    pub fn begin_answer(&mut self, cx: &mut Context<'_>, answer: Answer) {
+    pub fn begin_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        headers: &Headers,
+        status: u16,
+        buffer_limit: usize,
+    ) {
         if let State::Running(run) = &mut self.state {
+            let unix_ms = cx.request.start_unix_ms() + to_ms(cx.now - self.arrived) as u64;
+            let head = answer::read_head(headers, status, unix_ms);
+            let answer = Answer::new(cx.now, cx.request, headers, head, buffer_limit);
             run.begin_answer(cx, answer);
         }
     }

@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use super::SMALL_BODY;
+use super::gate::Gate;
 use crate::client::Change;
 use crate::config::{self, Rule};
 use crate::fleet::Fleet;
@@ -37,9 +38,19 @@ fn backends<'a>(
     ids.filter_map(|id| Some(fleet.backend(id)?.settings()))
 }
 
+/// Whether the configuration may ask for a change to the body that this backend gets.
+pub fn wants_edits(request: &Request, gate: Gate, backend: Option<&config::Backend>) -> bool {
+    let caps = |rule: &Rule| rule.max_output_tokens.is_some() && gate.under(rule).is_open();
+    (gate.is_open() && backend.is_some_and(|it| it.model.is_some()))
+        || request.possible_rules().any(caps)
+}
+
 /// The request's path with the backend's model in it, where the path names the model.
 pub fn path(request: &Request, backend: &config::Backend) -> Option<String> {
     let head = request.head();
+    if head.is_signed {
+        return None;
+    }
     head.endpoint.path_with_model(head.path.as_ref()?, backend.model.as_deref()?)
 }
 

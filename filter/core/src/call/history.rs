@@ -5,7 +5,9 @@
 use core::time::Duration;
 
 use super::next_attempt::Next;
+use crate::config::Rule;
 use crate::names::Verdict;
+use crate::policy::retry::Decision;
 use crate::request::stamp::Stamp;
 use crate::store::Namespace;
 use crate::store::calls::{self, ADDED_CAP, CallRecord};
@@ -17,13 +19,17 @@ pub struct History {
     stamp: Option<Stamp>,
     record: CallRecord,
     is_guessed: bool,
+    /// This pass gave the request an output cap where it had none.
+    added_cap: bool,
+    /// What follows this pass, once it has failed.
+    decision: Option<Decision>,
 }
 
 impl History {
     pub fn load(namespace: &Namespace, stamp: Option<Stamp>, now: Instant, unix_ms: u64) -> Self {
         let Some(retry) = stamp.filter(|stamp| stamp.attempt > 1) else {
             let record = CallRecord { arrived: now, ..CallRecord::default() };
-            return Self { stamp, record, is_guessed: false };
+            return Self { stamp, record, is_guessed: false, added_cap: false, decision: None };
         };
         let found = calls::take(namespace, retry.call);
         let is_guessed = found.is_none();
@@ -33,7 +39,7 @@ impl History {
             let failed = retry.attempt - 1;
             CallRecord { arrived, failed, failed_over: true, ..CallRecord::default() }
         });
-        Self { stamp, record, is_guessed }
+        Self { stamp, record, is_guessed, added_cap: false, decision: None }
     }
 
     pub fn record(&self) -> &CallRecord {
@@ -49,11 +55,35 @@ impl History {
         self.is_guessed
     }
 
-    /// Why this pass should not have come, if it should not. Envoy marks some failures for a retry
-    /// by itself, and a front hop may try more often than it was asked to.
-    pub fn verdict_against_retry(&self, max_attempts: u32) -> Option<Verdict> {
+    pub fn decision(&self) -> Option<Decision> {
+        self.decision
+    }
+
+    /// Whether this pass has failed, and another is to follow.
+    pub fn retries(&self) -> bool {
+        self.decision.is_some_and(|decision| decision.verdict.retries())
+    }
+
+    pub fn may_retry(&self, rule: &Rule) -> bool {
+        self.has_front_hop() && rule.retry.max_attempts > 1
+    }
+
+    /// Whether the call could be sent again without a cap that this pass has added.
+    pub fn may_drop_cap(&self, rule: &Rule) -> bool {
+        self.added_cap && self.may_retry(rule)
+    }
+
+    /// False if this pass should not have come. Envoy marks some failures for a retry by itself,
+    /// and a front hop may try more often than it was asked to.
+    pub fn accept_pass(&mut self, max_attempts: u32) -> bool {
         let spent = (self.record.failed >= max_attempts).then_some(Verdict::MaxAttempts);
-        self.record.verdict.or(spent).filter(|verdict| !verdict.retries())
+        let against = self.record.verdict.or(spent).filter(|verdict| !verdict.retries());
+        self.decision = against.map(Decision::from);
+        against.is_none()
+    }
+
+    pub fn note_added_cap(&mut self) {
+        self.added_cap = true;
     }
 
     pub fn note_model_wait(&mut self, since: Instant) {
@@ -62,6 +92,7 @@ impl History {
 
     pub fn add_failure(&mut self, now: Instant, next: &Next) {
         let (record, decision) = (&mut self.record, next.decision);
+        self.decision = Some(decision);
         for target in &next.targets {
             let key = target.view.key;
             if target.tried && !record.has_tried(key) {
@@ -88,6 +119,7 @@ impl History {
     pub fn add_refused_cap(&mut self) {
         self.record.barred.push(BackendKey::of(ADDED_CAP).into());
         self.record.verdict = Some(Verdict::SameBackend);
+        self.decision = Some(Verdict::SameBackend.into());
     }
 
     /// Leaves the history for the call's next pass.

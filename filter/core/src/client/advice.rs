@@ -1,5 +1,6 @@
 //! Who is to try again after an error: the front hop, or nobody. With no advice, the client may.
 
+use crate::attempt::life::Attempt;
 use crate::names::{Outcome, Verdict, header};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,19 +11,14 @@ pub enum Advice {
     DoNotRetry,
 }
 
-/// What is known of a failed attempt.
-#[derive(Clone, Copy)]
-pub struct Failed {
-    pub outcome: Outcome,
-    pub verdict: Option<Verdict>,
-    pub attempts: u32,
-    /// The backend has said when to try again.
-    pub has_retry_after: bool,
-}
-
 impl Advice {
-    pub fn after(failed: Failed, mark_status: Option<u16>) -> Option<Self> {
-        let Failed { outcome, verdict, attempts, has_retry_after } = failed;
+    pub fn after(
+        failed: &Attempt,
+        verdict: Option<Verdict>,
+        mark_status: Option<u16>,
+    ) -> Option<Self> {
+        let outcome = failed.outcome()?;
+        let has_retry_after = failed.answer().is_some_and(|it| it.head().retry_after.is_some());
         if verdict.is_some_and(Verdict::retries) {
             return Some(Self::FrontHopRetries { outcome, status: mark_status });
         }
@@ -31,7 +27,7 @@ impl Advice {
             _ if has_retry_after => false,
             (_, Some(Verdict::DoesNotFit | Verdict::BudgetExhausted | Verdict::NoBackend)) => true,
             // Where the filter cannot retry, the client's own retry is the only one there is.
-            (_, Some(Verdict::MaxAttempts)) => attempts > 1,
+            (_, Some(Verdict::MaxAttempts)) => failed.number() > 1,
             _ => false,
         };
         futile.then_some(Self::DoNotRetry)

@@ -1,0 +1,495 @@
+//! Between a call's attempts and its client. The attempt, the history and the client do not know
+//! each other: the exchange takes an event from one, and decides what follows for the others.
+
+use super::cap::{self, Cap};
+use super::forwarding;
+use super::gate::Gate;
+use super::history::History;
+use super::input::{Ending, Hold, Origin};
+use super::next_attempt::{self, Payment, Terms};
+use crate::attempt::Context;
+use crate::attempt::answer::Answer;
+use crate::attempt::deadlines::Deadline;
+use crate::attempt::fault::Fault;
+use crate::attempt::life::{Attempt, Event};
+use crate::client::advice::Advice;
+use crate::client::labels::Labels;
+use crate::client::{Action, Client, hold};
+use crate::config::{self, BackendId};
+use crate::guard::Guard;
+use crate::headers::Headers;
+use crate::names::{Cause, Limit, Outcome, Verdict, header};
+use crate::request::Request;
+use crate::telemetry::notes::Notes;
+use crate::telemetry::record::{AttemptRecord, Parts};
+use crate::time::Instant;
+use crate::wire::Edit;
+
+/// What a call lends its exchange for each event.
+pub struct Env<'a> {
+    pub guard: &'a mut Guard,
+    pub now: Instant,
+    pub request: &'a Request,
+    pub gate: Gate,
+}
+
+pub struct Exchange {
+    history: History,
+    attempt: Attempt,
+    client: Client,
+    notes: Notes,
+}
+
+/// Until the backend has the request.
+impl Exchange {
+    pub fn new(history: History, attempt: Attempt, mut notes: Notes) -> Self {
+        if history.is_guessed() {
+            notes.add_limit(Limit::NoCallRecord);
+        }
+        Self { history, attempt, client: Client::default(), notes }
+    }
+
+    pub fn note_upload(&mut self, env: &mut Env<'_>) {
+        self.on_attempt(env, Attempt::note_upload);
+    }
+
+    pub fn note_facts(&mut self, env: &mut Env<'_>) {
+        self.on_attempt(env, |attempt, cx| attempt.note_facts(cx));
+    }
+
+    pub fn correct_backend(&mut self, id: BackendId) {
+        self.attempt.correct_backend(id);
+    }
+
+    /// The path only looked like an LLM's. From here on, nothing is timed, held or recorded.
+    pub fn stand_aside(&mut self, env: &mut Env<'_>) {
+        self.end(env, Outcome::Ok);
+        self.on_attempt(env, Attempt::release);
+    }
+
+    /// Deals with a request that is not to ask for a slot: one that is observed, or refused outright.
+    /// `complaint` is about one of the filter's own headers.
+    pub fn screen(&mut self, env: &mut Env<'_>, complaint: Option<String>) -> Option<Action> {
+        if !env.gate.is_open() {
+            if complaint.is_some() {
+                self.attempt.decide(Outcome::InvalidHeader);
+            }
+            let forecast = self.on_attempt(env, Attempt::pass_through);
+            self.notes.set_forecast(forecast);
+            return Some(Action::Dispatch(Vec::new()));
+        }
+        if let Some(complaint) = complaint {
+            return Some(self.reply(env, &Fault::InvalidHeader(complaint)));
+        }
+        let max_attempts = env.request.rule().retry.max_attempts;
+        if max_attempts > 1 && !self.history.has_front_hop() {
+            self.limit(Limit::NoFrontHop);
+            env.guard.warn_once("front hop", |_| {
+                format!("retry.max_attempts is above 1, but a request came without {} and {}, which a front hop sets; it cannot be retried", header::CALL, header::ENVOY_ATTEMPT_COUNT)
+            });
+        }
+        if self.history.accept_pass(max_attempts) {
+            return None;
+        }
+        self.notes.set_cause(Some(Cause::Connection));
+        Some(self.reply(env, &Fault::Upstream(Cause::Connection)))
+    }
+
+    /// Lets the attempt take a step, and follows up on what comes of it.
+    pub fn drive(
+        &mut self,
+        env: &mut Env<'_>,
+        step: impl FnOnce(&mut Attempt, &mut Context<'_>) -> Option<Event>,
+    ) -> Option<Action> {
+        let event = self.on_attempt(env, step);
+        if let Some(since) = self.attempt.waits().model_since {
+            self.history.note_model_wait(since);
+        }
+        match event? {
+            Event::Dispatched => self.dispatch(env),
+            Event::Refused(fault) => Some(self.reply(env, &fault)),
+            Event::Missed(fault) => self.expire(env, fault),
+            Event::Overdue => env.gate.pass(|| self.fail_over_early(env)),
+        }
+    }
+
+    fn dispatch(&mut self, env: &Env<'_>) -> Option<Action> {
+        let (request, backend) = (env.request, self.backend(env.guard)?);
+        if request.head().is_signed && forwarding::wants_edits(request, env.gate, Some(backend)) {
+            self.limit(Limit::RequestSigned);
+        }
+        let path = forwarding::path(request, backend);
+        if path.is_some() {
+            self.notes.set_backend_model(backend.model.as_deref());
+        }
+        let time_left = self.history.record().arrived + request.total() - env.now;
+        Some(Action::Dispatch(forwarding::header_changes(request, backend, path, time_left)))
+    }
+
+    pub fn edits(&mut self, guard: &Guard, request: &Request) -> Vec<Edit> {
+        let model = self.backend(guard).and_then(|backend| backend.model.as_deref());
+        let cap = match cap::choose(request, &self.history, self.attempt.input_tokens()) {
+            Cap::None => None,
+            Cap::Lowers(cap) => Some(cap),
+            Cap::Added(cap) => {
+                self.history.note_added_cap();
+                Some(cap)
+            }
+            Cap::LeftOut => {
+                self.limit(Limit::CapNotAdded);
+                None
+            }
+        };
+        let edits = request.facts().map_or(Vec::new(), |facts| facts.edits(model, cap));
+        if !edits.is_empty() {
+            self.notes.set_backend_model(model);
+        }
+        edits
+    }
+}
+
+/// The response.
+impl Exchange {
+    pub fn response_headers(
+        &mut self,
+        env: &mut Env<'_>,
+        headers: &Headers,
+        origin: Origin,
+        hold: Hold,
+    ) -> Option<Action> {
+        let status = headers.number(":status").unwrap_or(502);
+        self.notes.set_status(status);
+        match (self.attempt.awaits_headers(), origin) {
+            (true, Origin::Backend) => {}
+            (true, Origin::Proxy(cause)) => return Some(self.fail_in_proxy(env, cause)),
+            (false, _) => return Some(self.fail_in_proxy(env, Cause::Proxy)),
+        }
+        self.notes.add_response(headers);
+        let buffer_limit = env.guard.config.buffer_limit;
+        self.on_attempt(env, |attempt, cx| attempt.begin_answer(cx, headers, status, buffer_limit));
+        match hold {
+            _ if !env.gate.is_open() => self.commit(env, None),
+            Hold::Bytes(room) if self.hold_due(env).is_none_or(|due| env.now < due) => {
+                self.client.hold(room, headers);
+                None
+            }
+            // With a front hop, this is the last moment to ask for a retry.
+            _ if self.has_error_status() && self.history.has_front_hop() => self.release_error(env),
+            _ => self.commit(env, None),
+        }
+    }
+
+    /// `None` if nothing follows from the chunk, and no deadline has come closer.
+    pub fn response_body(
+        &mut self,
+        env: &mut Env<'_>,
+        chunk: &[u8],
+        end: bool,
+    ) -> Option<Vec<Action>> {
+        let is_routine = self.on_attempt(env, |attempt, cx| attempt.read(cx, chunk, end))?;
+        if is_routine && !self.client.is_held() {
+            return None;
+        }
+        let mut actions = Vec::new();
+        if self.client.is_held() {
+            actions.extend(self.follow_held_answer(env, chunk.len(), end));
+        }
+        if self.client.is_committed() {
+            actions.extend(self.follow_committed_answer(env, end));
+        }
+        Some(actions)
+    }
+
+    /// Decides whether a response that has grown by `bytes` stays held.
+    fn follow_held_answer(&mut self, env: &mut Env<'_>, bytes: usize, end: bool) -> Option<Action> {
+        let must_go = !self.client.keep(bytes) || end;
+        let answer = self.attempt.answer()?;
+        if answer.has_error_status() {
+            return if must_go { self.release_error(env) } else { None };
+        }
+        let goes = must_go || hold::has_begun(answer) || answer.is_final();
+        if let (Some(fault), false) = (answer.fault(), answer.has_first_token()) {
+            let fault = self.fail(env, fault);
+            // The backend's own error passes unchanged, unless there is something better to say.
+            if self.history.retries() || fault.outcome() != Outcome::UpstreamError {
+                return Some(self.reply(env, &fault));
+            }
+        }
+        if goes { self.commit(env, None) } else { None }
+    }
+
+    fn follow_committed_answer(&mut self, env: &mut Env<'_>, end: bool) -> Option<Action> {
+        // An error status is judged by as much of its body as there will be.
+        if self.has_error_status() && !end {
+            return None;
+        }
+        let fault = self.attempt.answer()?.fault().map(|fault| self.fail(env, fault));
+        if fault == Some(Fault::Truncated) {
+            let cut = env.gate.pass(|| self.stop(env, &Fault::Truncated));
+            self.end(env, Outcome::Truncated);
+            return cut;
+        }
+        if end {
+            self.on_attempt(env, Attempt::complete);
+        }
+        None
+    }
+
+    /// Lets a response with an error status go: unchanged, or marked for the front hop to retry.
+    fn release_error(&mut self, env: &mut Env<'_>) -> Option<Action> {
+        match self.fail_by_status(env) {
+            Some(fault @ Fault::ModelLoadTimeout(_)) => Some(self.reply(env, &fault)),
+            _ => self.commit(env, self.advice(env)),
+        }
+    }
+}
+
+/// Time, and the end.
+impl Exchange {
+    pub fn next_deadline(&mut self, env: &mut Env<'_>) -> Option<(Instant, Deadline)> {
+        // What is only observed is never cut, so once its outcome is decided nothing is left to time.
+        if !env.gate.is_open() && self.attempt.outcome().is_some() {
+            return None;
+        }
+        let mut table = self.on_attempt(env, |attempt, cx| attempt.deadlines(cx));
+        if self.client.is_held()
+            && self.attempt.ended().is_none()
+            && let Some(due) = self.hold_due(env)
+        {
+            table.set(Deadline::Hold, due);
+        }
+        table.earliest()
+    }
+
+    pub fn check_deadlines(&mut self, env: &mut Env<'_>) -> Option<Action> {
+        let (_, deadline) = self.next_deadline(env).filter(|(due, _)| *due <= env.now)?;
+        if self.client.is_held() && self.has_error_status() {
+            self.release_error(env)
+        } else if deadline == Deadline::Hold {
+            self.commit(env, None)
+        } else {
+            self.drive(env, |attempt, cx| attempt.reach(cx, deadline))
+        }
+    }
+
+    /// A deadline has passed while the backend has the request.
+    fn expire(&mut self, env: &mut Env<'_>, fault: Fault) -> Option<Action> {
+        if !self.attempt.answer().is_some_and(Answer::is_final) {
+            let fault = self.fail(env, fault);
+            return env.gate.pass(|| self.stop(env, &fault));
+        }
+        // The client has all that there is to have. Only the connection is left.
+        self.fail_by_status(env);
+        self.limit(Limit::LeftOpen);
+        let close = env.gate.pass(|| {
+            self.on_attempt(env, Attempt::complete);
+            Some(self.client.close())
+        });
+        self.attempt.decide(Outcome::Ok);
+        close
+    }
+
+    /// Leaves a backend whose first token is overdue, if a healthy one can take the call for free.
+    fn fail_over_early(&mut self, env: &mut Env<'_>) -> Option<Action> {
+        if !env.request.rule().retry.early_failover || self.client.is_committed() {
+            return None;
+        }
+        let has_front_hop = self.history.has_front_hop();
+        let fault = self.on_attempt(env, |attempt, cx| {
+            attempt.abandon_if(cx, |attempt, cx| {
+                next_attempt::preview_retry(cx, attempt, has_front_hop) == Verdict::Failover
+            })
+        })?;
+        self.expire(env, fault)
+    }
+
+    /// The stream has closed before the attempt knew of its end.
+    pub fn break_off(&mut self, env: &mut Env<'_>, ending: Ending) {
+        let unseen = ending == Ending::Reset { unseen: true };
+        if unseen {
+            self.client.lose_headers();
+        }
+        self.fail_by_status(env);
+        // Clients close as soon as they have read the end marker.
+        if !unseen && self.attempt.answer().is_some_and(Answer::is_final) {
+            return self.on_attempt(env, Attempt::complete);
+        }
+        let cause = match ending {
+            Ending::ClientGone => return self.end(env, Outcome::ClientGone),
+            Ending::Reset { .. } => Cause::Connection,
+            Ending::Proxy => Cause::Proxy,
+        };
+        self.fail(env, Fault::Upstream(cause));
+        if unseen && !(env.gate.is_open() && self.history.retries()) {
+            // Envoy has answered past the filter, with the retry mark. The next pass must know.
+            self.history.save(env.guard.namespace(), env.now);
+        }
+        self.end(env, Outcome::UpstreamError);
+    }
+
+    /// Gives back the slot, records the attempt, and gives its timeline.
+    pub fn close(mut self, env: &mut Env<'_>) -> String {
+        self.on_attempt(env, Attempt::release);
+        if !env.request.may_be_llm_call() {
+            return String::new();
+        }
+        let parts = Parts {
+            request: env.request,
+            past: self.history.record(),
+            attempt: &self.attempt,
+            decision: self.history.decision(),
+            mode: env.gate.mode(),
+        };
+        let (record, guard) = (AttemptRecord::of(&parts, env.now), &mut *env.guard);
+        let json =
+            self.notes.into_timeline(&record, env.request, &guard.config, guard.fleet()).to_json();
+        guard.record(env.now, record, &json);
+        json
+    }
+}
+
+/// Faults, and what the client is told.
+impl Exchange {
+    /// If this is the attempt's first fault, records it and decides on a retry. Gives the fault to
+    /// tell the client of, which is another if the wait for a model has run out with it.
+    fn fail(&mut self, env: &mut Env<'_>, mut fault: Fault) -> Fault {
+        if self.attempt.outcome().is_some() {
+            return fault;
+        }
+        self.notes.set_cause(fault.cause());
+        if fault.reader_may_be_slow() {
+            self.limit(Limit::SlowReader);
+        }
+        let terms = self.retry_terms(env.gate, &fault);
+        if self.history.may_drop_cap(env.request.rule())
+            && !terms.committed
+            && cap::may_have_caused(&fault, self.attempt.answer())
+        {
+            self.history.add_refused_cap();
+        } else {
+            let next;
+            (next, fault) = self.on_attempt(env, |attempt, cx| {
+                attempt.report_fault(cx, &fault);
+                next_attempt::after(cx, attempt, fault, terms)
+            });
+            self.history.add_failure(env.now, &next);
+        }
+        self.attempt.decide(fault.outcome());
+        if env.gate.is_open() && self.history.retries() {
+            self.history.save(env.guard.namespace(), env.now);
+        }
+        fault
+    }
+
+    fn retry_terms(&self, gate: Gate, fault: &Fault) -> Terms {
+        let (committed, has_front_hop) = (self.client.is_committed(), self.history.has_front_hop());
+        if gate.is_open() || fault.outcome() == Outcome::TotalTimeout {
+            return Terms { committed, has_front_hop, payment: Payment::FromBudget };
+        }
+        // Observing commits at once, where enforcing would have held until the first token.
+        let committed = self.attempt.answer().is_some_and(Answer::has_first_token);
+        Terms { committed, has_front_hop, payment: Payment::Waived }
+    }
+
+    /// Fails by an error status, if there is one, going by what its body has said so far.
+    fn fail_by_status(&mut self, env: &mut Env<'_>) -> Option<Fault> {
+        let fault = self.attempt.answer().filter(|answer| answer.has_error_status())?.fault()?;
+        Some(self.fail(env, fault))
+    }
+
+    /// Envoy has made the response itself: it could not reach the backend, or has its own reasons.
+    fn fail_in_proxy(&mut self, env: &mut Env<'_>, cause: Cause) -> Action {
+        let loads = cause == Cause::Refused
+            && self.backend(env.guard).is_some_and(|backend| backend.refused_means_loading);
+        let fault = self.fail(env, Fault::Upstream(if loads { Cause::Loading } else { cause }));
+        if cause != Cause::Proxy && env.gate.is_open() {
+            return self.reply(env, &fault);
+        }
+        self.end(env, Outcome::UpstreamError);
+        self.client.pass_envoy_reply()
+    }
+
+    fn commit(&mut self, env: &Env<'_>, advice: Option<Advice>) -> Option<Action> {
+        let may_add_event = self.sends_error_events(env.request, env.gate);
+        let labels = self.labels(env);
+        Some(self.client.commit(self.attempt.answer()?, &labels, advice, may_add_event))
+    }
+
+    /// Ends the attempt, and tells the client in the one way that is left.
+    fn stop(&mut self, env: &mut Env<'_>, fault: &Fault) -> Option<Action> {
+        if !self.client.is_committed() {
+            return Some(self.reply(env, fault));
+        }
+        self.end(env, fault.outcome());
+        let backend = self.backend(env.guard).map(|backend| backend.name.as_str());
+        let takes_event = self.sends_error_events(env.request, env.gate);
+        let cut =
+            self.client.cut(fault, backend, if takes_event { self.attempt.answer() } else { None });
+        // A client that is behind with its reading gets the reset before it has come to the event.
+        if cut == Action::Cut(None) || fault.reader_may_be_slow() {
+            self.limit(Limit::NoErrorEvent);
+        }
+        Some(cut)
+    }
+
+    fn reply(&mut self, env: &mut Env<'_>, fault: &Fault) -> Action {
+        self.end(env, fault.outcome());
+        let (dialect, labels) = (env.request.head().endpoint.dialect, self.labels(env));
+        let (reply, status) = self.client.reply(dialect, fault, &labels, self.advice(env));
+        self.notes.set_status(status);
+        reply
+    }
+
+    fn advice(&self, env: &Env<'_>) -> Option<Advice> {
+        let verdict = self.history.decision().map(|decision| decision.verdict);
+        env.gate.pass(|| Advice::after(&self.attempt, verdict, env.guard.config.mark_status))
+    }
+
+    fn labels<'a>(&self, env: &'a Env<'_>) -> Labels<'a> {
+        let backend = self.backend(env.guard).map(|backend| backend.name.as_str());
+        Labels::new(&self.attempt, backend, self.history.record().arrived, env.now)
+    }
+}
+
+/// Its parts.
+impl Exchange {
+    pub fn attempt(&self) -> &Attempt {
+        &self.attempt
+    }
+
+    pub fn backend<'a>(&self, guard: &'a Guard) -> Option<&'a config::Backend> {
+        Some(guard.fleet().backend(self.attempt.backend()?)?.settings())
+    }
+
+    pub fn sends_error_events(&self, request: &Request, gate: Gate) -> bool {
+        gate.is_open()
+            && request.rule().error_events
+            && self.attempt.answer().is_some_and(Answer::is_open_to_event)
+    }
+
+    pub fn limit(&mut self, limit: Limit) {
+        self.notes.add_limit(limit);
+    }
+
+    fn has_error_status(&self) -> bool {
+        self.attempt.answer().is_some_and(Answer::has_error_status)
+    }
+
+    fn hold_due(&self, env: &Env<'_>) -> Option<Instant> {
+        hold::due(env.request, self.history.record().arrived, self.attempt.answer()?)
+    }
+
+    fn end(&mut self, env: &mut Env<'_>, outcome: Outcome) {
+        self.on_attempt(env, |attempt, cx| attempt.end(cx, outcome));
+    }
+
+    fn on_attempt<R>(
+        &mut self,
+        env: &mut Env<'_>,
+        event: impl FnOnce(&mut Attempt, &mut Context<'_>) -> R,
+    ) -> R {
+        let cx = &mut env.guard.lend(env.now, env.request, self.history.record());
+        self.attempt.excuse_standstill(cx);
+        event(&mut self.attempt, cx)
+    }
+}
