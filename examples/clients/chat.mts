@@ -12,6 +12,7 @@ const ADVICE = {
   truncated: "the answer is partial; offer to continue it",
   total_timeout: "the time is spent; ask for less, or allow more",
   invalid_header: "a header of this client is malformed",
+  upload_timeout: "the request stopped on its way; send it again",
   upstream_error: "the backend's own error; see its message",
   unreachable: "the proxy did not answer",
 };

@@ -1,7 +1,7 @@
 //! `tokenclock report --baseline`.
 
 use serde_json::{Value, json};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::support::{Folder, failed, lines, number, paced};
 

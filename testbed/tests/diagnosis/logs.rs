@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokenclock::report::cohort::Dimension;
 use tokenclock::report::log::{Log, SAMPLE_SIZE};
 use tokenclock::report::read::{Reader, Tally};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::support::{healthy, lines};
 

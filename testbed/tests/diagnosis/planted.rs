@@ -7,7 +7,7 @@ use tokenclock::report::diagnosis::Cause::{self, *};
 use tokenclock::report::diagnosis::Certainty::{self, *};
 use tokenclock::report::diagnosis::{Diagnosis, Examiner};
 use tokenclock::report::log::Log;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::simulation::{calm, calm_then_burst, every_third, simulate, simulate_with};
 

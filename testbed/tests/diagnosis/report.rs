@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use serde_json::json;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 use tokio::io::AsyncWriteExt;
 
 use crate::support::{Folder, Output, failed, healthy, lines, paced};

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokenclock::mock::gpu::{Competitors, Engine, Profile, Prompt, Token};
 use tokenclock_core::gaps::{Arrivals, GapStats};
+use tokenclock_core::telemetry::timeline::Timeline;
 use tokenclock_core::time::{Instant, to_ms};
-use tokenclock_core::timeline::Timeline;
 
 use crate::support::START_UNIX_MS;
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tokenclock_core::config::Config;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::support::{Folder, failed, healthy, lines, paced};
 

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 use tempfile::TempDir;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 use tokio::process::{Child, Command};
 
 pub const START_UNIX_MS: u64 = 1_800_000_000_000;

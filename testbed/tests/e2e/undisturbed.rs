@@ -1,7 +1,7 @@
 //! Tests in which the jitter that other tests cause would be real load. Like those of `volume`,
 //! they sort near the end, where waiting for all the others costs least.
 
-use tokenclock_core::status::Status;
+use tokenclock_core::telemetry::status::Status;
 
 use crate::support::*;
 

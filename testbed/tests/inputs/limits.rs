@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
 use tokenclock::mock::{Backend, Script};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::capped::{Cap, LARGE, SMALL};
 use crate::support::{Folder, healthy, lines};

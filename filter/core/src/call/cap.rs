@@ -9,6 +9,7 @@ use crate::attempt::answer::Answer;
 use crate::attempt::fault::Fault;
 use crate::names::Cause;
 use crate::request::Request;
+use crate::store::calls::Mark;
 
 /// What becomes of the rule's cap in one attempt.
 pub enum Cap {
@@ -25,7 +26,7 @@ pub fn choose(request: &Request, history: &History, input_tokens: u64) -> Cap {
         return Cap::Lowers(cap);
     }
     let is_safe = match history.may_retry(request.rule()) {
-        true => !history.record().bars_added_cap(),
+        true => !history.record().has(Mark::CapRefused),
         false => !may_overflow_context(input_tokens, cap),
     };
     if is_safe { Cap::Added(cap) } else { Cap::LeftOut }

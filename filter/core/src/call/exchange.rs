@@ -14,7 +14,7 @@ use crate::attempt::fault::Fault;
 use crate::attempt::life::{Attempt, Event};
 use crate::client::advice::Advice;
 use crate::client::labels::Labels;
-use crate::client::{Action, Client, hold};
+use crate::client::{Action, Change, Client, cors, hold};
 use crate::config::{self, BackendId};
 use crate::guard::Guard;
 use crate::headers::Headers;
@@ -123,7 +123,13 @@ impl Exchange {
             self.notes.set_backend_model(backend.model.as_deref());
         }
         let time_left = self.history.record().arrived + request.total() - env.now;
-        Some(Action::Dispatch(forwarding::header_changes(request, backend, path, time_left)))
+        let mut changes = forwarding::header_changes(request, backend, path, time_left);
+        if request.head().has_start && !self.history.has_front_hop() {
+            // A generated inner hop retries held resets by the call's age, and counts on the filter
+            // to end that. After a reload to one attempt it cannot, so the age must not show.
+            changes.push(Change::Remove(header::START));
+        }
+        Some(Action::Dispatch(changes))
     }
 
     pub fn edits(&mut self, guard: &Guard, request: &Request) -> Vec<Edit> {
@@ -165,6 +171,9 @@ impl Exchange {
             (false, _) => return Some(self.fail_in_proxy(env, Cause::Proxy)),
         }
         self.notes.add_response(headers);
+        if let Some(origin) = &env.request.head().origin {
+            cors::marks(headers, origin).iter().for_each(|mark| self.history.mark(*mark));
+        }
         let buffer_limit = env.guard.config.buffer_limit;
         self.on_attempt(env, |attempt, cx| attempt.begin_answer(cx, headers, status, buffer_limit));
         match hold {
@@ -435,7 +444,8 @@ impl Exchange {
     fn reply(&mut self, env: &mut Env<'_>, fault: &Fault) -> Action {
         self.end(env, fault.outcome());
         let (dialect, labels) = (env.request.head().endpoint.dialect, self.labels(env));
-        let (reply, status) = self.client.reply(dialect, fault, &labels, self.advice(env));
+        let cors = cors::of_history(self.history.record(), env.request.head().origin.as_deref());
+        let (reply, status) = self.client.reply(dialect, fault, &labels, self.advice(env), cors);
         self.notes.set_status(status);
         reply
     }

@@ -20,13 +20,20 @@ pub fn needs_body(request: &Request, fleet: &Fleet) -> bool {
     })
 }
 
-/// Whether the upload would take up one of a limited number of slots, and can safely be kept instead.
-pub fn can_spare_slot(request: &Request, fleet: &Fleet, buffer_limit: usize) -> bool {
-    request.head().length.is_some_and(|length| length <= buffer_limit as u64 / 2)
-        && request.possible_rules().any(|rule| {
-            rule.admission.max_per_tenant.is_some()
-                || backends(request, rule, fleet).any(|backend| backend.max_concurrent.is_some())
-        })
+/// Whether it is better to wait for the body, and safe. An upload should not take up one of a limited
+/// number of slots, and what only looks like an LLM call should not be routed like one.
+pub fn gains_by_body(request: &Request, fleet: &Fleet, buffer_limit: usize) -> bool {
+    let has_slots = |rule: &Rule| {
+        rule.admission.max_per_tenant.is_some()
+            || backends(request, rule, fleet).any(|backend| backend.max_concurrent.is_some())
+    };
+    let routes = |rule: &Rule| !rule.routing.prefer.is_empty();
+    let may_be_misrouted = request.is_llm_call().is_none() && request.possible_rules().any(routes);
+    match request.head().length {
+        Some(length) if length > buffer_limit as u64 / 2 => false,
+        Some(_) => may_be_misrouted || request.possible_rules().any(has_slots),
+        None => may_be_misrouted,
+    }
 }
 
 fn backends<'a>(

@@ -10,8 +10,7 @@ use crate::names::Verdict;
 use crate::policy::retry::Decision;
 use crate::request::stamp::Stamp;
 use crate::store::Namespace;
-use crate::store::calls::{self, ADDED_CAP, CallRecord};
-use crate::store::keys::BackendKey;
+use crate::store::calls::{self, CallRecord, Mark};
 use crate::time::Instant;
 
 pub struct History {
@@ -82,6 +81,12 @@ impl History {
         against.is_none()
     }
 
+    pub fn mark(&mut self, mark: Mark) {
+        if !self.record.has(mark) {
+            self.record.barred.push(mark.key().into());
+        }
+    }
+
     pub fn note_added_cap(&mut self) {
         self.added_cap = true;
     }
@@ -117,7 +122,7 @@ impl History {
     /// The call is sent again without the cap that the filter added. That was the filter's fault,
     /// so it is not one of the call's failures.
     pub fn add_refused_cap(&mut self) {
-        self.record.barred.push(BackendKey::of(ADDED_CAP).into());
+        self.mark(Mark::CapRefused);
         self.record.verdict = Some(Verdict::SameBackend);
         self.decision = Some(Verdict::SameBackend.into());
     }

@@ -99,7 +99,7 @@ impl Call {
     /// buffer limit can harm it.
     pub fn needs_body(&self, guard: &Guard) -> bool {
         forwarding::needs_body(&self.request, guard.fleet())
-            || forwarding::can_spare_slot(&self.request, guard.fleet(), guard.config.buffer_limit)
+            || forwarding::gains_by_body(&self.request, guard.fleet(), guard.config.buffer_limit)
     }
 
     /// Whether the backend may be left to Envoy's route, so that [`Self::set_cluster`] is needed.

@@ -4,7 +4,6 @@ use core::time::Duration;
 
 use crate::attempt::answer::Answer;
 use crate::config::USUAL_HOLD;
-use crate::headers::Headers;
 use crate::request::Request;
 use crate::time::Instant;
 
@@ -19,16 +18,6 @@ const OPENING: Duration = Duration::from_secs(1);
 
 /// A JSON document that is longer than this is an answer, not an error under a 200.
 const LONGEST_ERROR: u64 = 4096;
-
-/// With these a browser lets a page read a response from another origin.
-const CORS: [&str; 6] = [
-    "access-control-allow-origin",
-    "access-control-allow-credentials",
-    "access-control-expose-headers",
-    "cross-origin-resource-policy",
-    "timing-allow-origin",
-    "vary",
-];
 
 /// When the response must be let go, in a call that arrived at `since`. `None` if it can wait for
 /// the attempt's first-token deadline.
@@ -53,16 +42,4 @@ pub fn has_begun(answer: &Answer) -> bool {
     let may_be_error = answer.head().may_hide_error && answer.bytes() <= LONGEST_ERROR;
     // An answer in one piece has no first token to wait for.
     answer.has_first_token() || (!answer.streams() && answer.bytes() > 0 && !may_be_error)
-}
-
-/// The headers that a reply in this response's place must have too.
-pub fn cors_headers(headers: &Headers) -> Vec<(&'static str, String)> {
-    if headers.get("access-control-allow-origin").is_none() {
-        return Vec::new();
-    }
-    let joined = |name| {
-        let values: Vec<_> = headers.all(name).map(String::from_utf8_lossy).collect();
-        (!values.is_empty()).then(|| (name, values.join(", ")))
-    };
-    CORS.into_iter().filter_map(joined).collect()
 }

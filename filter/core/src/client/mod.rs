@@ -5,6 +5,7 @@
 
 mod action;
 pub(crate) mod advice;
+pub(crate) mod cors;
 pub(crate) mod hold;
 pub(crate) mod labels;
 mod messages;
@@ -12,6 +13,7 @@ mod messages;
 pub use action::{Action, Change, Reply};
 
 use self::advice::Advice;
+use self::cors::CorsHeaders;
 use self::labels::Labels;
 use crate::attempt::answer::Answer;
 use crate::attempt::fault::Fault;
@@ -25,7 +27,7 @@ enum Seen {
     #[default]
     Nothing,
     /// Still nothing: a response is kept back, and `room` more bytes of it can be.
-    Held { room: usize, cors: Vec<(&'static str, String)> },
+    Held { room: usize, cors: CorsHeaders },
     /// The backend's headers.
     Committed,
     /// An error of the filter's, or of Envoy's.
@@ -55,7 +57,7 @@ impl Client {
 
     /// Keeps the response back, until more than `room` bytes of its body have come.
     pub fn hold(&mut self, room: usize, headers: &Headers) {
-        self.seen = Seen::Held { room, cors: hold::cors_headers(headers) };
+        self.seen = Seen::Held { room, cors: cors::of_response(headers) };
     }
 
     /// Counts bytes of a held body. Says whether the proxy can keep them too.
@@ -104,19 +106,21 @@ impl Client {
     }
 
     /// Answers with an error in the client's own dialect. Also gives the error's status, which the
-    /// reply has unless it is marked for a retry.
+    /// reply has unless it is marked for a retry. `earlier_cors` serves if no held response has any.
     pub fn reply(
         &mut self,
         dialect: Api,
         fault: &Fault,
         labels: &Labels<'_>,
         advice: Option<Advice>,
+        earlier_cors: CorsHeaders,
     ) -> (Action, u16) {
         let (status, message) = messages::explain(fault, labels.backend);
         let mut headers = labels.headers();
-        if let Seen::Held { cors, .. } = core::mem::replace(&mut self.seen, Seen::Error) {
-            headers.extend(cors);
-        }
+        headers.extend(match core::mem::replace(&mut self.seen, Seen::Error) {
+            Seen::Held { cors, .. } if !cors.is_empty() => cors,
+            _ => earlier_cors,
+        });
         headers.push((header::REASON, fault.outcome().to_string()));
         headers.extend(advice.map(Advice::header));
         if status == 429 {

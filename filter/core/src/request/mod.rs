@@ -145,6 +145,8 @@ impl Request {
         let head = &self.head;
         if head.endpoint.is_certain() || head.names_llm_api {
             Some(true)
+        } else if head.length == Some(0) {
+            Some(false)
         } else if head.is_compressed {
             Some(self.streams())
         } else {

@@ -15,9 +15,26 @@ const BUCKETS: u64 = 256;
 const BUCKET_SIZE: usize = 32;
 const LIFETIME: Duration = Duration::from_secs(30);
 
-/// Among the barred backends, this says that no output cap may be added. No backend has such a name,
-/// so a release that does not know it passes it over, and the layout can stay.
-pub const ADDED_CAP: &str = "added cap";
+/// A fact about a call that the layout has no field for. It is stored among the barred backends,
+/// under a name that no backend can have, so a release that does not know it passes it over.
+#[derive(Clone, Copy, Debug)]
+pub enum Mark {
+    /// A backend has refused the output cap that the filter added.
+    CapRefused,
+    /// A backend's CORS headers have allowed the request's origin, and its credentials.
+    OriginAllowed,
+    CredentialsAllowed,
+}
+
+impl Mark {
+    pub fn key(self) -> BackendKey {
+        BackendKey::of(match self {
+            Self::CapRefused => "cap refused",
+            Self::OriginAllowed => "origin allowed",
+            Self::CredentialsAllowed => "credentials allowed",
+        })
+    }
+}
 
 /// The history of a call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +43,7 @@ pub struct CallRecord {
     /// Attempts that have failed. Polls of a loading backend are not among them.
     pub failed: u32,
     pub tried: Vec<Key>,
-    /// Backends that this call must not go to again, and `ADDED_CAP`.
+    /// Backends that this call must not go to again, and its marks.
     pub barred: Vec<Key>,
     pub failed_over: bool,
     /// When the call began to wait for a model.
@@ -46,8 +63,8 @@ impl CallRecord {
         self.barred.contains(&backend.into())
     }
 
-    pub(crate) fn bars_added_cap(&self) -> bool {
-        self.bars(BackendKey::of(ADDED_CAP))
+    pub(crate) fn has(&self, mark: Mark) -> bool {
+        self.bars(mark.key())
     }
 
     pub(crate) fn goes_next_to(&self, backend: BackendKey) -> bool {

@@ -63,7 +63,11 @@ impl RunningEnvoy {
         write_json(&folder.path().join(BOOTSTRAP), bootstrap)?;
         let mut envoy = Self {
             process: Process::spawn(command, folder, logs)?,
-            client: crate::http::loopback_builder().timeout(PATIENCE).build()?,
+            // A kept connection would die with the runtime that opened it, which this may outlive.
+            client: crate::http::loopback_builder()
+                .pool_max_idle_per_host(0)
+                .timeout(PATIENCE)
+                .build()?,
             admin_url: String::new(),
             listeners: Vec::new(),
         };

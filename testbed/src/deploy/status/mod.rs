@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use tokenclock_core::status::Status;
+use tokenclock_core::telemetry::status::Status;
 use url::{Host, Url};
 
 use crate::document::json;

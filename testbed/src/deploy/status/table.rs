@@ -1,7 +1,7 @@
 //! The status as a table: one row for each backend and rule.
 
 use comfy_table::{Table, presets};
-use tokenclock_core::status::{BackendStatus, HealthStatus, Status};
+use tokenclock_core::telemetry::status::{BackendStatus, HealthStatus, Status};
 
 use crate::diagnose::report::format::printable;
 

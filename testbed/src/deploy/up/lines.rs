@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use tokenclock_core::names::{Choice, Mode, Verdict};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::deploy::envoy::{ProxySettings, RunningEnvoy};
 

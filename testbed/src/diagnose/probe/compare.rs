@@ -1,7 +1,7 @@
 //! Two ways to one server, side by side: does one of them hold tokens back?
 
 use serde::Serialize;
-use tokenclock_core::timeline::round;
+use tokenclock_core::telemetry::timeline::round;
 
 use super::results::{Summary, Verdict};
 use crate::diagnose::report::format;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::{Timeline, round};
+use tokenclock_core::telemetry::timeline::{Timeline, round};
 
 use super::explain;
 use super::send::Measurement;

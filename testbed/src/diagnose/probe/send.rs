@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use tokenclock_core::names::Outcome;
+use tokenclock_core::telemetry::timeline::{Timeline, round};
 use tokenclock_core::time::to_ms;
-use tokenclock_core::timeline::{Timeline, round};
 use tokenclock_core::wire::{Dialect, ErrorKind};
 use tokio::time::Instant;
 

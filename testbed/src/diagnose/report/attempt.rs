@@ -1,7 +1,7 @@
 //! What a timeline implies, and the stages that its time is divided into.
 
 use tokenclock_core::names::{Mode, Outcome, Verdict};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 /// Under this CV a stream is stable.
 pub const STABLE_CV: f64 = 0.3;

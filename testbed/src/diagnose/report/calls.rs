@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::Attempt;
 

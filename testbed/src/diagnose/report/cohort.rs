@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::Attempt;
 use super::stats::Distribution;

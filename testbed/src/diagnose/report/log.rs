@@ -1,6 +1,6 @@
 //! Everything that is kept of a log, however long it is.
 
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::{Attempt, Stage};
 use super::calls::Slowest;

@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use self::attempt::Stage;
 use self::baseline::Comparison;

@@ -1,6 +1,6 @@
 //! One call, across its attempts.
 
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::{Attempt, Stage};
 use super::calls::Call;

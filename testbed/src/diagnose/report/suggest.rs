@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tokenclock_core::config::Config;
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::Attempt;
 use super::format::{self, counted, share};

@@ -8,8 +8,8 @@ use reqwest::header::HeaderMap;
 use serde_json::Value;
 use tokenclock_core::gaps::GapStats;
 use tokenclock_core::names::{Outcome, header};
+use tokenclock_core::telemetry::timeline::{Timeline, round};
 use tokenclock_core::time::to_ms;
-use tokenclock_core::timeline::{Timeline, round};
 use tokenclock_core::wire::{Dialect, Usage};
 
 /// How a call ended, as its client sees it. Reasons are present where the filter gave one.

@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::{Launch, Setup, Spec, adjust};
 use crate::deploy::envoy::{PATIENCE, RunningEnvoy, bootstrap, document, last_lines, process};

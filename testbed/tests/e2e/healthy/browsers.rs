@@ -47,3 +47,23 @@ async fn no_origin_is_allowed_that_the_backend_did_not_allow() {
     assert_refused(&reply, 502, Outcome::Truncated);
     assert_eq!(reply.header(CORS[0].0), None);
 }
+
+#[tokio::test]
+async fn so_does_the_error_of_a_later_attempt_that_got_no_response() {
+    let rig = Scenario::new(allowing(Script::new().role().hang()))
+        .b(Script::silent())
+        .config(json!({"deadlines": {"first_token": "1s"}}))
+        .start()
+        .await;
+    assert_page_can_read(&rig, 504, Outcome::FirstTokenTimeout).await;
+}
+
+#[tokio::test]
+async fn so_does_the_end_of_a_wait_for_a_model() {
+    let rig = Scenario::new(allowing(Script::loading()))
+        .without_fallback()
+        .config(json!({"deadlines": {"model_load": "500ms"}}))
+        .start()
+        .await;
+    assert_page_can_read(&rig, 503, Outcome::ModelLoadTimeout).await;
+}

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 use tokenclock::envoy::{Envoy, Launch, module};
-use tokenclock_core::status::Status;
+use tokenclock_core::telemetry::status::Status;
 
 use super::gated::{Gated, Open};
 use crate::install::{printed, tokenclock};

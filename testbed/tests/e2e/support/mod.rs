@@ -16,7 +16,7 @@ pub use tokenclock::client::{Call, Client, Ending, Reply};
 pub use tokenclock::envoy::Setup;
 pub use tokenclock::mock::{Backend, Script, ms};
 pub use tokenclock_core::names::{Choice, Outcome, Signal, Verdict, header};
-pub use tokenclock_core::timeline::Timeline;
+pub use tokenclock_core::telemetry::timeline::Timeline;
 pub use tokio::time::sleep;
 
 pub use self::checks::*;

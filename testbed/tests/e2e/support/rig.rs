@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use tokenclock::envoy::Spec;
-use tokenclock_core::status::{HealthStatus, Status};
+use tokenclock_core::telemetry::status::{HealthStatus, Status};
 
 use super::*;
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::norm::Norm;
 use crate::diagnose::report::attempt::{Attempt, FEWEST_PACED_TOKENS, LOADED_CV};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::{Case, Cause, Certainty, Segment};
 use crate::diagnose::report::attempt::Attempt;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::diagnose::report::attempt::Attempt;
 use crate::diagnose::report::log::Log;

@@ -13,7 +13,7 @@ mod norm;
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use tokenclock_core::timeline::{Timeline, round};
+use tokenclock_core::telemetry::timeline::{Timeline, round};
 
 pub use self::cause::{Blame, Cause};
 use self::evidence::Evidence;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::diagnose::report::attempt::{Attempt, FEWEST_PACED_TOKENS};
 use crate::diagnose::report::stats::{Line, quantile};

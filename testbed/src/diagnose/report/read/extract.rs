@@ -2,7 +2,7 @@
 
 use memchr::memmem::Finder;
 use serde_json::{Deserializer, Value};
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::document::json;
 use crate::limits;

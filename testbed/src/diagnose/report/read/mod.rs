@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use self::extract::{Extractor, Found};
 use self::pretty::Indented;

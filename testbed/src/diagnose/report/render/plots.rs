@@ -8,7 +8,7 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use tokenclock_core::names::Outcome;
-use tokenclock_core::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::diagnose::report::attempt::{Attempt, LOADED_CV, STABLE_CV};
 use crate::diagnose::report::cohort::{Cohort, Dimension, OTHERS};
