@@ -1,5 +1,9 @@
 SOAK_TIME ?= 10m
 
-.PHONY: soak
-soak: filter ## Run ten minutes of mixed faults and reloads (SOAK_TIME=10m), and 50,000 calls
-	SOAK_TIME=$(SOAK_TIME) cargo test --locked --workspace --test e2e -- --ignored --nocapture soak:: volume::
+.PHONY: soak differential
+
+soak: filter ## Run ten minutes of mixed faults and reloads (SOAK_TIME=10m), 50,000 calls, and `differential`
+	SOAK_TIME=$(SOAK_TIME) CASES=$(CASES) SEED=$(SEED) cargo test --locked --workspace --test e2e -- --ignored --nocapture soak:: volume:: differential::
+
+differential: filter ## Compare each set-up with plain Envoy on generated cases (CASES=5000, from a random SEED)
+	CASES=$(CASES) SEED=$(SEED) cargo test --locked --workspace --test e2e -- --ignored --nocapture differential::

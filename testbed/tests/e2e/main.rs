@@ -9,6 +9,7 @@ mod admission;
 mod check;
 mod deadlines;
 mod demo;
+mod differential;
 mod examples;
 mod headers;
 mod healthy;
