@@ -23,11 +23,11 @@ pub mod shared {
         use crate::time::Instant;
 
         pub fn leave(space: &Namespace, now: Instant, id: Key, call: &Call) {
-            calls::leave(space, now, CallKey::stored(id), call);
+            calls::RECORDS.leave(space, now, CallKey::stored(id), call);
         }
 
         pub fn take(space: &Namespace, id: Key) -> Option<Call> {
-            calls::take(space, CallKey::stored(id))
+            calls::RECORDS.take(space, CallKey::stored(id))
         }
     }
 

@@ -171,15 +171,13 @@ impl Exchange {
             (false, _) => return Some(self.fail_in_proxy(env, Cause::Proxy)),
         }
         self.notes.add_response(headers);
-        if let Some(origin) = &env.request.head().origin {
-            cors::marks(headers, origin).iter().for_each(|mark| self.history.mark(*mark));
-        }
+        self.history.note_cors(cors::of_response(headers));
         let buffer_limit = env.guard.config.buffer_limit;
         self.on_attempt(env, |attempt, cx| attempt.begin_answer(cx, headers, status, buffer_limit));
         match hold {
             _ if !env.gate.is_open() => self.commit(env, None),
             Hold::Bytes(room) if self.hold_due(env).is_none_or(|due| env.now < due) => {
-                self.client.hold(room, headers);
+                self.client.hold(room);
                 None
             }
             // With a front hop, this is the last moment to ask for a retry.
@@ -444,7 +442,7 @@ impl Exchange {
     fn reply(&mut self, env: &mut Env<'_>, fault: &Fault) -> Action {
         self.end(env, fault.outcome());
         let (dialect, labels) = (env.request.head().endpoint.dialect, self.labels(env));
-        let cors = cors::of_history(self.history.record(), env.request.head().origin.as_deref());
+        let cors = self.history.cors().clone();
         let (reply, status) = self.client.reply(dialect, fault, &labels, self.advice(env), cors);
         self.notes.set_status(status);
         reply

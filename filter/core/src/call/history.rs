@@ -5,6 +5,7 @@
 use core::time::Duration;
 
 use super::next_attempt::Next;
+use crate::client::cors::{self, CorsHeaders};
 use crate::config::Rule;
 use crate::names::Verdict;
 use crate::policy::retry::Decision;
@@ -17,6 +18,8 @@ pub struct History {
     /// `None` without a front hop, and so without retries.
     stamp: Option<Stamp>,
     record: CallRecord,
+    /// Those of the latest response that had any.
+    cors: CorsHeaders,
     is_guessed: bool,
     /// This pass gave the request an output cap where it had none.
     added_cap: bool,
@@ -26,11 +29,16 @@ pub struct History {
 
 impl History {
     pub fn load(namespace: &Namespace, stamp: Option<Stamp>, now: Instant, unix_ms: u64) -> Self {
-        let Some(retry) = stamp.filter(|stamp| stamp.attempt > 1) else {
-            let record = CallRecord { arrived: now, ..CallRecord::default() };
-            return Self { stamp, record, is_guessed: false, added_cap: false, decision: None };
+        let first = Self {
+            stamp,
+            record: CallRecord { arrived: now, ..CallRecord::default() },
+            cors: CorsHeaders::new(),
+            is_guessed: false,
+            added_cap: false,
+            decision: None,
         };
-        let found = calls::take(namespace, retry.call);
+        let Some(retry) = stamp.filter(|stamp| stamp.attempt > 1) else { return first };
+        let found = calls::RECORDS.take(namespace, retry.call);
         let is_guessed = found.is_none();
         let record = found.unwrap_or_else(|| {
             let spent_ms = retry.start_unix_ms.map_or(0, |start| unix_ms.saturating_sub(start));
@@ -38,7 +46,9 @@ impl History {
             let failed = retry.attempt - 1;
             CallRecord { arrived, failed, failed_over: true, ..CallRecord::default() }
         });
-        Self { stamp, record, is_guessed, added_cap: false, decision: None }
+        let stored = record.has(Mark::HasCors).then(|| calls::CORS.take(namespace, retry.call));
+        let cors = cors::from_stored(stored.flatten().unwrap_or_default());
+        Self { record, cors, is_guessed, ..first }
     }
 
     pub fn record(&self) -> &CallRecord {
@@ -81,7 +91,18 @@ impl History {
         against.is_none()
     }
 
-    pub fn mark(&mut self, mark: Mark) {
+    pub fn cors(&self) -> &CorsHeaders {
+        &self.cors
+    }
+
+    pub fn note_cors(&mut self, cors: CorsHeaders) {
+        if !cors.is_empty() {
+            self.cors = cors;
+            self.mark(Mark::HasCors);
+        }
+    }
+
+    fn mark(&mut self, mark: Mark) {
         if !self.record.has(mark) {
             self.record.barred.push(mark.key().into());
         }
@@ -130,7 +151,10 @@ impl History {
     /// Leaves the history for the call's next pass.
     pub fn save(&self, namespace: &Namespace, now: Instant) {
         if let Some(stamp) = self.stamp {
-            calls::leave(namespace, now, stamp.call, &self.record);
+            calls::RECORDS.leave(namespace, now, stamp.call, &self.record);
+            if !self.cors.is_empty() {
+                calls::CORS.leave(namespace, now, stamp.call, &cors::to_stored(&self.cors));
+            }
         }
     }
 }

@@ -1,18 +1,19 @@
 //! Lets a browser read an error that takes the place of a response which it was allowed to read.
 
 use crate::headers::Headers;
-use crate::store::calls::{CallRecord, Mark};
 
 const ALLOW_ORIGIN: &str = "access-control-allow-origin";
-const ALLOW_CREDENTIALS: &str = "access-control-allow-credentials";
 const KEPT: [&str; 6] = [
     ALLOW_ORIGIN,
-    ALLOW_CREDENTIALS,
+    "access-control-allow-credentials",
     "access-control-expose-headers",
     "cross-origin-resource-policy",
     "timing-allow-origin",
     "vary",
 ];
+
+/// Shared data is bounded, so a longer value does not outlive its attempt.
+const LONGEST_STORED: usize = 1024;
 
 pub type CorsHeaders = Vec<(&'static str, String)>;
 
@@ -27,21 +28,13 @@ pub fn of_response(headers: &Headers) -> CorsHeaders {
     KEPT.into_iter().filter_map(joined).collect()
 }
 
-/// What a response allows this origin, for the call's later attempts, which may get no response.
-pub fn marks(headers: &Headers, origin: &str) -> &'static [Mark] {
-    match (headers.text(ALLOW_ORIGIN), headers.text(ALLOW_CREDENTIALS)) {
-        (Some(allowed), Some("true")) if allowed == origin => {
-            &[Mark::OriginAllowed, Mark::CredentialsAllowed]
-        }
-        (Some(allowed), _) if allowed == origin || allowed == "*" => &[Mark::OriginAllowed],
-        _ => &[],
-    }
+/// The headers as they are stored for a call's later attempts, which may get no response.
+pub fn to_stored(headers: &CorsHeaders) -> Vec<(String, String)> {
+    let fitting = headers.iter().filter(|(_, value)| value.len() <= LONGEST_STORED);
+    fitting.map(|(name, value)| ((*name).into(), value.clone())).collect()
 }
 
-/// The headers that stand for an earlier attempt's [`marks`].
-pub fn of_history(past: &CallRecord, origin: Option<&str>) -> CorsHeaders {
-    let (Some(origin), true) = (origin, past.has(Mark::OriginAllowed)) else { return Vec::new() };
-    let mut headers = vec![(ALLOW_ORIGIN, origin.into()), ("vary", "origin".into())];
-    headers.extend(past.has(Mark::CredentialsAllowed).then(|| (ALLOW_CREDENTIALS, "true".into())));
-    headers
+pub fn from_stored(stored: Vec<(String, String)>) -> CorsHeaders {
+    let known = |(name, value)| Some((KEPT.into_iter().find(|kept| *kept == name)?, value));
+    stored.into_iter().filter_map(known).collect()
 }

@@ -27,7 +27,7 @@ enum Seen {
     #[default]
     Nothing,
     /// Still nothing: a response is kept back, and `room` more bytes of it can be.
-    Held { room: usize, cors: CorsHeaders },
+    Held { room: usize },
     /// The backend's headers.
     Committed,
     /// An error of the filter's, or of Envoy's.
@@ -56,13 +56,13 @@ impl Client {
     }
 
     /// Keeps the response back, until more than `room` bytes of its body have come.
-    pub fn hold(&mut self, room: usize, headers: &Headers) {
-        self.seen = Seen::Held { room, cors: cors::of_response(headers) };
+    pub fn hold(&mut self, room: usize) {
+        self.seen = Seen::Held { room };
     }
 
     /// Counts bytes of a held body. Says whether the proxy can keep them too.
     pub fn keep(&mut self, bytes: usize) -> bool {
-        let Seen::Held { room, .. } = &mut self.seen else { return false };
+        let Seen::Held { room } = &mut self.seen else { return false };
         let fits = bytes <= *room;
         *room = room.saturating_sub(bytes);
         fits
@@ -106,21 +106,19 @@ impl Client {
     }
 
     /// Answers with an error in the client's own dialect. Also gives the error's status, which the
-    /// reply has unless it is marked for a retry. `earlier_cors` serves if no held response has any.
+    /// reply has unless it is marked for a retry.
     pub fn reply(
         &mut self,
         dialect: Api,
         fault: &Fault,
         labels: &Labels<'_>,
         advice: Option<Advice>,
-        earlier_cors: CorsHeaders,
+        cors: CorsHeaders,
     ) -> (Action, u16) {
         let (status, message) = messages::explain(fault, labels.backend);
         let mut headers = labels.headers();
-        headers.extend(match core::mem::replace(&mut self.seen, Seen::Error) {
-            Seen::Held { cors, .. } if !cors.is_empty() => cors,
-            _ => earlier_cors,
-        });
+        self.seen = Seen::Error;
+        headers.extend(cors);
         headers.push((header::REASON, fault.outcome().to_string()));
         headers.extend(advice.map(Advice::header));
         if status == 429 {

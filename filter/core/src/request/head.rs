@@ -43,8 +43,6 @@ pub struct Head {
     /// The body has a content encoding, so the filter cannot read it.
     pub is_compressed: bool,
     pub is_signed: bool,
-    /// The page that has sent it, if a browser has.
-    pub origin: Option<String>,
     /// It has the header in which a front hop says when the call began.
     pub has_start: bool,
 }
@@ -91,7 +89,6 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
         names_llm_api: headers.get("anthropic-version").is_some(),
         is_compressed: is_coded("content-encoding"),
         is_signed: signature::is_signed(headers),
-        origin: headers.text("origin").map(String::from),
         has_start: headers.get(header::START).is_some(),
     })
 }

@@ -1,7 +1,9 @@
 //! What a failed attempt leaves for the next one, which may run under another configuration.
 
+use core::marker::PhantomData;
 use core::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::keys::{BackendKey, CallKey, Key};
@@ -21,17 +23,15 @@ const LIFETIME: Duration = Duration::from_secs(30);
 pub enum Mark {
     /// A backend has refused the output cap that the filter added.
     CapRefused,
-    /// A backend's CORS headers have allowed the request's origin, and its credentials.
-    OriginAllowed,
-    CredentialsAllowed,
+    /// A failed response had CORS headers, which are on their own shelf.
+    HasCors,
 }
 
 impl Mark {
     pub fn key(self) -> BackendKey {
         BackendKey::of(match self {
             Self::CapRefused => "cap refused",
-            Self::OriginAllowed => "origin allowed",
-            Self::CredentialsAllowed => "credentials allowed",
+            Self::HasCors => "has cors",
         })
     }
 }
@@ -73,28 +73,40 @@ impl CallRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct Entry<T> {
     id: CallKey,
     written: Instant,
-    call: CallRecord,
+    value: T,
 }
 
-fn bucket(namespace: &Namespace, id: CallKey) -> Shared<Vec<Entry>> {
-    let id = Key::from(id);
-    namespace.value(&format!("calls/{}", (id ^ (id >> 32)) % BUCKETS))
+/// Where calls leave one kind of thing.
+pub(crate) struct Shelf<T> {
+    name: &'static str,
+    holds: PhantomData<T>,
 }
 
-pub fn leave(namespace: &Namespace, now: Instant, id: CallKey, call: &CallRecord) {
-    bucket(namespace, id).update(|entries| {
-        entries.retain(|entry| entry.id != id && now - entry.written < LIFETIME);
-        entries.truncate(BUCKET_SIZE - 1);
-        entries.insert(0, Entry { id, written: now, call: call.clone() });
-    });
-}
+pub(crate) const RECORDS: Shelf<CallRecord> = Shelf { name: "calls", holds: PhantomData };
+/// The CORS headers of a failed response, by name.
+pub(crate) const CORS: Shelf<Vec<(String, String)>> = Shelf { name: "cors", holds: PhantomData };
 
-pub fn take(namespace: &Namespace, id: CallKey) -> Option<CallRecord> {
-    bucket(namespace, id).update(|entries| {
-        let place = entries.iter().position(|entry| entry.id == id)?;
-        Some(entries.remove(place).call)
-    })
+impl<T: Clone + Serialize + DeserializeOwned> Shelf<T> {
+    pub fn leave(&self, namespace: &Namespace, now: Instant, id: CallKey, value: &T) {
+        self.bucket(namespace, id).update(|entries| {
+            entries.retain(|entry| entry.id != id && now - entry.written < LIFETIME);
+            entries.truncate(BUCKET_SIZE - 1);
+            entries.insert(0, Entry { id, written: now, value: value.clone() });
+        });
+    }
+
+    pub fn take(&self, namespace: &Namespace, id: CallKey) -> Option<T> {
+        self.bucket(namespace, id).update(|entries| {
+            let place = entries.iter().position(|entry| entry.id == id)?;
+            Some(entries.remove(place).value)
+        })
+    }
+
+    fn bucket(&self, namespace: &Namespace, id: CallKey) -> Shared<Vec<Entry<T>>> {
+        let id = Key::from(id);
+        namespace.value(&format!("{}/{}", self.name, (id ^ (id >> 32)) % BUCKETS))
+    }
 }

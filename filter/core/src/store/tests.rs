@@ -47,7 +47,7 @@ fn every_released_value_is_written_again_byte_for_byte() {
     for (key, (bytes, _)) in released_memory().values.borrow().iter() {
         let again = match key.strip_prefix("tokenclock/1/sim/").unwrap().split('/').next().unwrap()
         {
-            "calls" => written_again::<Vec<Entry>>(bytes),
+            "calls" => written_again::<Vec<Entry<CallRecord>>>(bytes),
             "clusters" => written_again::<Vec<String>>(bytes),
             "health" => written_again::<BackendHealth>(bytes),
             "ledger" => written_again::<Table>(bytes),
@@ -91,7 +91,7 @@ fn a_retry_finds_the_history_that_the_release_left() {
         not_before: Instant::from_millis(4),
     };
     let namespace = Namespace::new(released_memory(), "sim");
-    assert_eq!(calls::take(&namespace, CallKey::of("call-1")), Some(expected));
+    assert_eq!(calls::RECORDS.take(&namespace, CallKey::of("call-1")), Some(expected));
 }
 
 #[test]
