@@ -13,6 +13,7 @@ pub mod header {
     pub const CLASS: &str = "x-tokenclock-class";
     pub const ENVOY_ATTEMPT_COUNT: &str = "x-envoy-attempt-count";
     pub const REASON: &str = "x-tokenclock-reason";
+    pub const REPLICA: &str = "x-tokenclock-replica";
     pub const RETRY: &str = "x-tokenclock-retry";
     pub const ROUTING: &str = "x-tokenclock-routing";
     pub const SHOULD_RETRY: &str = "x-should-retry";
@@ -113,6 +114,36 @@ words! {
         LeastBad,
         /// The previous attempt failed.
         Retry,
+        /// The call refers to something that this backend has made.
+        State,
+    }
+}
+
+words! {
+    /// Why an attempt went to its replica.
+    #[non_exhaustive]
+    ReplicaChoice {
+        /// The filter does not steer, or there is only one host.
+        Envoy,
+        /// It was left to an endpoint picker.
+        Picker,
+        /// It was left to Envoy, to find hosts that the filter does not know.
+        Discovery,
+        /// Envoy did not send it to the replica that the filter named.
+        Missed,
+        /// By the start of its prompt.
+        Prefix,
+        /// By `affinity_header` or `prompt_cache_key`.
+        Conversation,
+        /// The replica of its prefix or conversation was too busy.
+        Spill,
+        LeastBusy,
+        /// A test of a loaded replica, or a poll of a loading one.
+        Probe,
+        /// No healthy replica had room.
+        LeastBad,
+        /// The call refers to something that this replica has made.
+        State,
     }
 }
 
@@ -131,6 +162,8 @@ words! {
         DoesNotFit,
         MaxAttempts,
         BudgetExhausted,
+        /// Retried on another replica of the same backend.
+        Sibling,
     }
 }
 
@@ -181,6 +214,6 @@ words! {
 impl Verdict {
     /// Whether another attempt follows.
     pub const fn retries(self) -> bool {
-        matches!(self, Self::Failover | Self::SameBackend | Self::AwaitModel)
+        matches!(self, Self::Failover | Self::Sibling | Self::SameBackend | Self::AwaitModel)
     }
 }

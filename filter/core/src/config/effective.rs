@@ -40,6 +40,7 @@ impl Config {
     fn backend(&self, backend: &Backend) -> Value {
         json!({
             "max_concurrent": backend.max_concurrent,
+            "max_concurrent_per_replica": backend.max_concurrent_per_replica,
             "model": backend.model,
             "first_token": backend.first_token.map(show_duration),
             "cold_after": backend.cold_after.map(show_duration),

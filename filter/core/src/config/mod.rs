@@ -14,7 +14,7 @@ pub use pattern::Pattern;
 pub(crate) use rule::USUAL_HOLD;
 pub use rule::{Admission, Deadlines, Match, Retry, Routing, Rule};
 pub use values::{is_name, parse_duration, show_duration};
-pub use written::{LoadSignal, LogTimelines};
+pub use written::{Affinity, LoadSignal, LogTimelines};
 
 use core::time::Duration;
 
@@ -48,6 +48,7 @@ pub struct Config {
 pub struct Backend {
     pub name: String,
     pub max_concurrent: Option<u32>,
+    pub max_concurrent_per_replica: Option<u32>,
     pub model: Option<String>,
     pub first_token: Option<Duration>,
     pub cold_after: Option<Duration>,
@@ -102,6 +103,11 @@ impl Config {
         }
         keys.extend(self.has_front_hop().then(|| "retry.max_attempts".into()));
         keys
+    }
+
+    /// Whether some rule names replicas to Envoy.
+    pub fn steers_replicas(&self) -> bool {
+        self.rules.iter().any(|rule| rule.routing.steer_replicas)
     }
 
     pub fn backend_named(&self, name: &str) -> Option<BackendId> {

@@ -5,7 +5,7 @@ use core::time::Duration;
 use serde::Serialize;
 
 use super::effective::span;
-use super::{BackendId, LoadSignal, Pattern};
+use super::{Affinity, BackendId, LoadSignal, Pattern};
 use crate::names::{Class, Mode};
 
 /// Without a written `hold`, a response that is not silent is held this long. Load balancers
@@ -41,12 +41,20 @@ pub struct Routing {
     pub prefer: Vec<BackendId>,
     pub fallback: Vec<BackendId>,
     pub max_observed_cv: f64,
+    /// If not, `max_observed_cv` shows the default, which excuses a backend's ordinary prompts.
+    #[serde(skip)]
+    pub max_cv_is_written: bool,
     pub max_slowdown: f64,
     pub max_first_token_slowdown: f64,
     pub signals: Vec<LoadSignal>,
     #[serde(serialize_with = "span")]
     pub probe_interval: Duration,
     pub allow_client_directive: bool,
+    pub steer_replicas: bool,
+    pub affinity: Affinity,
+    /// In lower case.
+    pub affinity_header: Option<String>,
+    pub shared_state: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -112,11 +120,16 @@ impl Default for Rule {
                 prefer: Vec::new(),
                 fallback: Vec::new(),
                 max_observed_cv: 0.8,
+                max_cv_is_written: false,
                 max_slowdown: 2.0,
                 max_first_token_slowdown: 3.0,
                 signals: vec![Cv, MeanGap, FirstToken, Failures],
                 probe_interval: seconds(5),
                 allow_client_directive: false,
+                steer_replicas: false,
+                affinity: Affinity::Prefix,
+                affinity_header: None,
+                shared_state: false,
             },
             deadlines: Deadlines {
                 upload: seconds(60),

@@ -90,6 +90,8 @@ section! {
     Backend {
         /// Slots on this backend, per proxy.
         max_concurrent: Count,
+        /// Slots on each of its replicas, per proxy.
+        max_concurrent_per_replica: Count,
         /// Replaces the request's model.
         model: String,
         /// Takes the place of `deadlines.first_token` on this backend, where it is longer.
@@ -116,7 +118,8 @@ section! {
         prefer: Vec<String>,
         /// Backends that serve when no preferred one can.
         fallback: Vec<String>,
-        /// A backend is loaded above this CV of token gaps.
+        /// A backend is loaded above this CV of token gaps. Without it, the limit is 0.8, and pauses
+        /// for its ordinary prompts do not count.
         max_observed_cv: Number,
         /// A backend is loaded when its mean gap reaches this multiple of its baseline.
         max_slowdown: Number,
@@ -124,10 +127,18 @@ section! {
         max_first_token_slowdown: Number,
         /// The load signals in use.
         signals: Vec<LoadSignal>,
-        /// A loaded backend gets one request this often.
+        /// A loaded backend or replica gets at most one request this often.
         probe_interval: Span,
         /// Honour the request header `x-tokenclock-routing`.
         allow_client_directive: bool,
+        /// Declares that Envoy sends a request to the replica named in `x-tokenclock-replica`.
+        steer_replicas: bool,
+        /// Whether calls that share a prefix or a conversation go to the same place.
+        affinity: Affinity,
+        /// A request header that names the conversation.
+        affinity_header: String,
+        /// Any backend or replica can take up a response or a conversation that another has made.
+        shared_state: bool,
     }
 }
 
@@ -220,6 +231,17 @@ pub enum LogTimelines {
     Off,
     Failures,
     All,
+}
+
+/// What keeps calls together, so that they meet a warm prompt cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Affinity {
+    #[default]
+    Prefix,
+    Off,
 }
 
 /// A way in which a backend shows that it is loaded.

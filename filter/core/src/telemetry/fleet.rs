@@ -18,6 +18,7 @@ pub fn status(fleet: &Fleet, config: &Config, now: Instant) -> Status {
             in_flight: fleet.in_flight(now, backend),
             max_concurrent: backend.settings().max_concurrent,
             health: used.map(|(_, rule)| health(now, backend, rule)).collect(),
+            ..BackendStatus::default()
         }
     };
     Status {

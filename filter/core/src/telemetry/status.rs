@@ -21,6 +21,27 @@ pub struct BackendStatus {
     pub max_concurrent: Option<u32>,
     /// One entry for each rule that has used the backend, and always one for `default`.
     pub health: Vec<HealthStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_concurrent_per_replica: Option<u32>,
+    /// For a pool: the hosts in Envoy's cluster, with those that are unhealthy or draining.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<u32>,
+    /// For a pool: the hosts that calls have reached, and that still take any.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaStatus>,
+}
+
+/// A replica under the rule that it does worst in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ReplicaStatus {
+    pub address: String,
+    pub in_flight: u32,
+    #[serde(flatten)]
+    pub health: HealthStatus,
+    /// Why it is not healthy, in words and figures.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

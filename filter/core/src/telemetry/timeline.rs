@@ -47,6 +47,9 @@ pub struct Timeline {
     pub choice: Option<String>,
     /// Why the first preferred backend was passed over.
     pub signal: Option<String>,
+    /// The address of the backend's host that had the attempt, and why that one.
+    pub replica: Option<String>,
+    pub replica_choice: Option<String>,
     /// In observe mode, the backend that enforcing would have chosen.
     pub would_route_to: Option<String>,
     /// In observe mode, whether enforcing would have made the request wait for a slot.

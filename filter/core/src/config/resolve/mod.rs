@@ -132,10 +132,12 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
     let at = all.inside(&name);
     let printable = |model: &String| !model.is_empty() && !model.contains(char::is_control);
     at.require("model", written.model.iter().all(printable), "expected a model's name")?;
-    let slots = Range(1.0..=f64::MAX, "at least 1; to send it nothing, set `drain`");
+    const SLOTS: Range = Range(1.0..=f64::MAX, "at least 1; to send it nothing, set `drain`");
+    let per_replica = written.max_concurrent_per_replica;
     Ok(Backend {
         name,
-        max_concurrent: at.count("max_concurrent", written.max_concurrent, slots)?,
+        max_concurrent: at.count("max_concurrent", written.max_concurrent, SLOTS)?,
+        max_concurrent_per_replica: at.count("max_concurrent_per_replica", per_replica, SLOTS)?,
         model: written.model,
         first_token: at.span("first_token", written.first_token)?,
         cold_after: at.span("cold_after", written.cold_after)?,

@@ -91,6 +91,7 @@ impl Resolver<'_> {
             &mut to.max_observed_cv,
             at.number("max_observed_cv", given.max_observed_cv, POSITIVE)?,
         );
+        to.max_cv_is_written |= given.max_observed_cv.is_some();
         set(&mut to.max_slowdown, at.number("max_slowdown", given.max_slowdown, MULTIPLE)?);
         set(
             &mut to.max_first_token_slowdown,
@@ -99,6 +100,11 @@ impl Resolver<'_> {
         set(&mut to.signals, given.signals);
         set(&mut to.probe_interval, at.span("probe_interval", given.probe_interval)?);
         set(&mut to.allow_client_directive, given.allow_client_directive);
+        set(&mut to.steer_replicas, given.steer_replicas);
+        set(&mut to.affinity, given.affinity);
+        let header = given.affinity_header.map(|name| at.header_name("affinity_header", &name));
+        set(&mut to.affinity_header, header.transpose()?.map(Some));
+        set(&mut to.shared_state, given.shared_state);
         Ok(())
     }
 
