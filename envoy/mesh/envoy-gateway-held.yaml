@@ -479,6 +479,8 @@ spec:
           regex: "(verdict=\\.=(.*?);\\.;)"
         - tag_name: signal
           regex: "(signal=\\.=(.*?);\\.;)"
+        - tag_name: state
+          regex: "(state=\\.=(.*?);\\.;)"
         # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
         histogram_bucket_settings:
         - match:

@@ -47,9 +47,11 @@ pub mod generate {
 /// into Envoy's configuration, and [`Envoy`](envoy::Envoy) runs that.
 pub mod envoy {
     pub use crate::deploy::envoy::{
-        Address, Backend, OnFailure, binary, document, metrics, module,
+        Address, Backend, OnFailure, Resolve, binary, document, metrics, module,
     };
-    pub use crate::lab::harness::{Envoy, Launch, Pooling, Setup, Spec, Tuning};
+    pub use crate::lab::harness::{
+        Envoy, Host, HostHealth, HostsFile, Launch, Pooling, Setup, Spec, Tuning,
+    };
 
     pub mod bootstrap {
         pub use crate::deploy::envoy::bootstrap::{

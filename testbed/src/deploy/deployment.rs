@@ -15,7 +15,7 @@ use serde_path_to_error::Segment;
 use tokenclock_core::config::Config;
 
 use crate::deploy::blanks;
-use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup};
+use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup, steering};
 use crate::{document, limits};
 
 /// With two hops, unless the file says otherwise.
@@ -60,6 +60,7 @@ impl Deployment {
     }
 
     /// Without `routing`, the first of several backends is preferred and the others are its fallbacks.
+    /// A pool is steered unless the file says otherwise.
     pub fn from_value(file: Value) -> Result<Self> {
         let Value::Object(mut config) = file else { bail!("expected an object with `backends`") };
         let proxy =
@@ -75,6 +76,9 @@ impl Deployment {
         if names.len() > 1 && routable && unrouted {
             config["routing"]["prefer"] = json!(names[..1]);
             config["routing"]["fallback"] = json!(names[1..]);
+        }
+        if backends.iter().any(Backend::is_pool) {
+            steering::declare(&mut config);
         }
         parse(&config)?;
         backends.sort_by_key(|backend| config["routing"]["prefer"][0] != backend.name);

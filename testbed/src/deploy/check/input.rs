@@ -30,7 +30,7 @@ pub fn read(path: &Path) -> Result<Config> {
     );
     blanks::refuse(&value)?;
     let mut backends = value["backends"].as_object().into_iter().flatten();
-    if backends.any(|(_, backend)| !backend["url"].is_null()) {
+    if backends.any(|(_, backend)| !backend["url"].is_null() || !backend["urls"].is_null()) {
         return parse(&Deployment::from_value(value)?.config);
     }
     parse(&value)

@@ -1,6 +1,6 @@
 //! How Envoy reaches one backend.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,7 +8,7 @@ use hyper::header::{HeaderName, HeaderValue};
 use serde::Deserialize;
 use url::{Host, Url};
 
-/// One model server, or one service in front of several.
+/// One model server, one service in front of several, or a pool of replicas.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Backend {
@@ -17,6 +17,9 @@ pub struct Backend {
     pub name: String,
     /// `http` or `https`, with an optional path that is put before each request's.
     pub url: String,
+    /// A fixed list of replicas, in place of `url`.
+    pub urls: Option<Vec<String>>,
+    pub resolve: Option<Resolve>,
     pub http2: bool,
     /// The variable in Envoy's environment that holds the API key. It replaces the client's.
     pub api_key_env: Option<String>,
@@ -26,6 +29,15 @@ pub struct Backend {
     pub headers: BTreeMap<String, String>,
     /// The certificates to trust, in place of the system's.
     pub ca_file: Option<PathBuf>,
+}
+
+/// What the addresses of a backend's name stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Resolve {
+    /// Each is a replica.
+    All,
 }
 
 /// The parts of a backend's URL.
@@ -45,24 +57,47 @@ pub struct Address {
 impl Backend {
     /// The keys of a backend that concern Envoy, not the filter.
     pub const KEYS: &[&str] =
-        &["url", "http2", "api_key_env", "api_key_header", "headers", "ca_file"];
+        &["url", "urls", "resolve", "http2", "api_key_env", "api_key_header", "headers", "ca_file"];
 
     pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
         Self { name: name.into(), url: url.into(), ..Self::default() }
+    }
+
+    pub fn pool(name: impl Into<String>, urls: impl IntoIterator<Item: Into<String>>) -> Self {
+        let urls = urls.into_iter().map(Into::into).collect();
+        Self { name: name.into(), urls: Some(urls), ..Self::default() }
+    }
+
+    pub fn is_pool(&self) -> bool {
+        self.urls.is_some() || self.resolve.is_some()
     }
 
     pub fn with_http2(self) -> Self {
         Self { http2: true, ..self }
     }
 
-    /// Checks every setting, and takes the URL apart.
+    /// The first of the [addresses](Self::addresses). All have its scheme and its path.
     pub fn address(&self) -> Result<Address> {
-        let checked = parse_url(&self.url).and_then(|address| {
+        Ok(self.addresses()?.swap_remove(0))
+    }
+
+    /// Checks every setting, and takes each URL apart. There is at least one.
+    pub fn addresses(&self) -> Result<Vec<Address>> {
+        let check = || {
+            let addresses = match &self.urls {
+                None => vec![parse_url(&self.url)?],
+                Some(urls) if self.url.is_empty() => parse_replicas(urls)?,
+                Some(_) => bail!("it has both `url` and `urls`; keep one"),
+            };
             self.check_headers()?;
-            ensure!(address.tls || self.ca_file.is_none(), "`ca_file` needs an https URL");
-            Ok(address)
-        });
-        checked.with_context(|| format!("backend {}", self.name))
+            ensure!(addresses[0].tls || self.ca_file.is_none(), "`ca_file` needs an https URL");
+            ensure!(
+                self.resolve.is_none() || addresses.iter().any(|address| !address.is_ip),
+                "`resolve` needs a URL with a name; list IP addresses under `urls`"
+            );
+            Ok(addresses)
+        };
+        check().with_context(|| format!("backend {}", self.name))
     }
 
     /// The headers that Envoy sets, as format strings.
@@ -108,6 +143,31 @@ impl Backend {
         }
         Ok(())
     }
+}
+
+/// One route and one cluster serve all replicas, so these differ only in host and port.
+fn parse_replicas(urls: &[String]) -> Result<Vec<Address>> {
+    let parse =
+        |(index, url): (usize, &String)| parse_url(url).with_context(|| format!("urls[{index}]"));
+    let replicas = urls.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
+    let first = replicas.first().context("`urls` is empty; list at least one replica")?;
+    let mut seen = HashSet::new();
+    for (index, replica) in replicas.iter().enumerate() {
+        ensure!(
+            replica.tls == first.tls,
+            "urls[{index}] and urls[0] differ in their scheme; replicas are all http or all https"
+        );
+        ensure!(
+            replica.path_prefix == first.path_prefix,
+            "urls[{index}] and urls[0] differ in their path; replicas share one"
+        );
+        ensure!(
+            seen.insert((&replica.host, replica.port)),
+            "urls[{index}]: {} is listed twice",
+            replica.authority
+        );
+    }
+    Ok(replicas)
 }
 
 fn parse_url(text: &str) -> Result<Address> {

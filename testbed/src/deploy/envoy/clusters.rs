@@ -1,5 +1,7 @@
 //! A cluster for each backend, and one for the inner hop.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -27,18 +29,38 @@ pub fn all(proxy: &ProxySettings) -> Result<Vec<Value>> {
 }
 
 fn for_backend(proxy: &ProxySettings, backend: &Backend) -> Result<Value> {
-    let address = backend.address()?;
-    let mut cluster = cluster(&backend.name, endpoint(&address));
-    if !address.is_ip {
+    let addresses = backend.addresses()?;
+    let first = &addresses[0];
+    let endpoint = if backend.urls.is_some() { listed_replica } else { endpoint };
+    let mut cluster = cluster(&backend.name, addresses.iter().map(endpoint).collect());
+    if addresses.iter().any(|address| !address.is_ip) {
         // A hosted service answers with ever new addresses; a local name lists its replicas.
-        let discovery = if address.tls { "LOGICAL_DNS" } else { "STRICT_DNS" };
+        let is_hosted = first.tls && !backend.is_pool();
+        let discovery = if is_hosted { "LOGICAL_DNS" } else { "STRICT_DNS" };
         extend(&mut cluster, json!({ "type": discovery, "dns_lookup_family": "V4_PREFERRED" }));
     }
-    extend(&mut cluster, connection(backend, &address));
-    if address.tls {
-        cluster["transport_socket"] = tls(proxy, backend, &address);
+    extend(&mut cluster, connection(backend, first));
+    if first.tls {
+        extend(&mut cluster, tls_by_host(proxy, backend, &addresses));
     }
     Ok(cluster)
+}
+
+/// The first host's TLS settings are the cluster's own. Each other host has a match.
+fn tls_by_host(proxy: &ProxySettings, backend: &Backend, addresses: &[Address]) -> Value {
+    let mut keys = json!({ "transport_socket": tls(proxy, backend, &addresses[0]) });
+    let mut hosts = HashSet::from([&addresses[0].host]);
+    let own_socket = |address: &Address| {
+        let socket = tls(proxy, backend, address);
+        json!({ "name": address.host, "match": { "host": address.host }, "transport_socket": socket })
+    };
+    let others = addresses.iter().filter(|address| hosts.insert(&address.host));
+    let matches: Vec<_> = others.map(own_socket).collect();
+    if !matches.is_empty() {
+        keys["# hosts"] = json!("Each replica must show a certificate for its own host.");
+        keys["transport_socket_matches"] = json!(matches);
+    }
+    keys
 }
 
 /// The keys of a backend's cluster that say how much is read at once, and in which protocol.
@@ -62,15 +84,15 @@ pub fn connection(backend: &Backend, address: &Address) -> Value {
 
 fn inner(proxy: &ProxySettings) -> Value {
     let address = json!({ "envoy_internal_address": { "server_listener_name": INNER } });
-    let mut cluster = cluster(INNER, json!({ "endpoint": { "address": address } }));
+    let mut cluster = cluster(INNER, vec![json!({ "endpoint": { "address": address } })]);
     extend(&mut cluster, protocol(inner_hop::cluster_end(proxy.buffer_limit)));
     cluster
 }
 
-fn cluster(name: &str, endpoint: Value) -> Value {
+fn cluster(name: &str, endpoints: Vec<Value>) -> Value {
     json!({
         "name": name,
-        "load_assignment": { "cluster_name": name, "endpoints": [{ "lb_endpoints": [endpoint] }] },
+        "load_assignment": { "cluster_name": name, "endpoints": [{ "lb_endpoints": endpoints }] },
         "#": "Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.",
         "circuit_breakers": { "thresholds": [{
             "max_connections": MANY,
@@ -84,6 +106,17 @@ fn cluster(name: &str, endpoint: Value) -> Value {
 pub fn endpoint(address: &Address) -> Value {
     let socket = json!({ "address": address.host, "port_value": address.port });
     json!({ "endpoint": { "address": { "socket_address": socket } } })
+}
+
+/// An endpoint with its own Host header and, over TLS, the key to its own settings.
+fn listed_replica(address: &Address) -> Value {
+    let mut replica = endpoint(address);
+    replica["endpoint"]["hostname"] = json!(address.authority);
+    if address.tls {
+        let matched = json!({ "envoy.transport_socket_match": { "host": address.host } });
+        replica["metadata"] = json!({ "filter_metadata": matched });
+    }
+    replica
 }
 
 fn protocol(options: Value) -> Value {

@@ -8,7 +8,7 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::{FRONT, INNER, extension, socket};
 use super::document::extend;
-use super::{OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, routes};
+use super::{OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, routes, steering};
 
 /// A reload may raise `total` this far without a change to the listener.
 pub const LONG_TOTAL: Duration = Duration::from_secs(3600);
@@ -19,11 +19,16 @@ pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
 
 pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
     let unguarded_marks = proxy.setup == Setup::TwoHops && proxy.on_failure == OnFailure::Open;
-    let filters =
-        vec![filter, router(if unguarded_marks { strip_backend_marks() } else { json!({}) })];
+    let mut filters = if proxy.steers() { steering::around(filter) } else { vec![filter] };
+    filters.push(router(if unguarded_marks { strip_backend_marks() } else { json!({}) }));
     let mut to_backends = manager(proxy, filters, routes::to_backends(proxy)?);
     to_backends["access_log"] = access_logs();
     extend(&mut to_backends, held_resets::local_replies(proxy));
+    if proxy.has_pool() {
+        let mappers = &mut to_backends["local_reply_config"]["mappers"];
+        let known = mappers.as_array().into_iter().flatten().cloned();
+        *mappers = known.chain([steering::hide_in_connect_errors()]).collect();
+    }
     if proxy.setup != Setup::TwoHops {
         return Ok(vec![front(proxy, to_backends)]);
     }
@@ -48,7 +53,9 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
 fn front(proxy: &ProxySettings, mut manager: Value) -> Value {
     extend(&mut manager, prompt_close());
     extend(&mut manager, http1_clients());
-    extend(&mut manager, strip_headers(&RESERVED_HEADERS));
+    let mut reserved = RESERVED_HEADERS.to_vec();
+    reserved.extend(proxy.steers().then_some(header::REPLICA));
+    extend(&mut manager, strip_headers(&reserved));
     listener(proxy, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
 }
 

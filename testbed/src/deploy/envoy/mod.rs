@@ -21,7 +21,8 @@ pub mod process;
 pub mod routes;
 mod running;
 mod settings;
+pub mod steering;
 
-pub use backend::{Address, Backend};
+pub use backend::{Address, Backend, Resolve};
 pub use running::{PATIENCE, RunningEnvoy, last_lines};
 pub use settings::{DEFAULT_BUFFER_LIMIT, OnFailure, ProxySettings, Setup};

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
 use super::bootstrap::INNER;
-use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings};
+use super::document::extend;
+use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, steering};
 
 /// What the front hop stamps on a call, as Envoy's format strings.
 pub const CALL_HEADERS: [(&str, &str); 2] =
@@ -31,17 +32,27 @@ pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
         "match": { "prefix": "/" },
     });
     routes.push(to_backend(proxy, &proxy.backends[0], rest)?);
-    Ok(json!({
+    let mut virtual_host = json!({
         "name": "backends",
         "domains": ["*"],
         "#": "The filter names its choice in a header. Route timeouts are off: it has the deadlines.",
         "routes": routes,
-    }))
+    });
+    if proxy.steers() {
+        extend(&mut virtual_host, steering::hide_from_backends());
+    }
+    Ok(virtual_host)
 }
 
 fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Result<Value> {
     let address = backend.address()?;
-    let mut action = json!({ "cluster": backend.name, "timeout": "0s", "host_rewrite_literal": address.authority });
+    let mut action = json!({ "cluster": backend.name, "timeout": "0s" });
+    if backend.urls.is_some() {
+        action["# host"] = json!("The Host header is the `hostname` of the replica's endpoint.");
+        action["auto_host_rewrite"] = json!(true);
+    } else {
+        action["host_rewrite_literal"] = json!(address.authority);
+    }
     if !address.path_prefix.is_empty() {
         action["prefix_rewrite"] = json!(format!("{}/", address.path_prefix));
     }

@@ -94,6 +94,15 @@ impl ProxySettings {
         config
     }
 
+    /// Whether the filter names replicas, so that Envoy must obey it.
+    pub fn steers(&self) -> bool {
+        self.parsed_config().is_some_and(|config| config.steers_replicas())
+    }
+
+    pub fn has_pool(&self) -> bool {
+        self.backends.iter().any(Backend::is_pool) || self.steers()
+    }
+
     /// The configuration as the filter understands it. A bad one is for the filter to refuse.
     pub(super) fn parsed_config(&self) -> Option<Config> {
         Config::parse(self.config.to_string().as_bytes()).ok()

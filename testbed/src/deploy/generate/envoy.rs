@@ -1,11 +1,13 @@
 //! `tokenclock generate envoy`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tokenclock_core::config::Config;
 
 use super::Source;
+use crate::deploy::check::envoy::plugin_configuration;
 use crate::deploy::envoy::{ProxySettings, Setup, bootstrap, document, files, module};
 
 #[derive(clap::Args, Debug)]
@@ -37,8 +39,24 @@ pub fn run(args: &Args) -> Result<String> {
     }
     let Some(path) = filter_file else { return Ok(titled(&proxy, bootstrap::bootstrap(&proxy)?)) };
     let bootstrap = bootstrap::reloadable(&proxy, &path)?;
+    warn_of_new_steering(&proxy, &path);
     files::replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
     Ok(titled(&proxy, bootstrap))
+}
+
+/// A running Envoy takes up the filter's file by itself, but not the bootstrap that goes with it.
+fn warn_of_new_steering(proxy: &ProxySettings, filter_file: &Path) {
+    let steered_before = || {
+        let file = crate::document::read(filter_file).ok()?;
+        let json = plugin_configuration(&file["resources"][0])?.ok()?;
+        Some(Config::parse(json.as_bytes()).ok()?.steers_replicas())
+    };
+    if proxy.steers() && steered_before() == Some(false) {
+        eprintln!(
+            "warning: routing.steer_replicas is now on, which also changes the bootstrap. \
+             Restart Envoy with the new one"
+        );
+    }
 }
 
 fn titled(proxy: &ProxySettings, body: Value) -> String {

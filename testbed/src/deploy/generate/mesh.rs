@@ -78,6 +78,7 @@ impl Mesh {
     pub fn new(deployment: &Deployment, setup: Setup) -> Result<Self> {
         let settings = Settings::read(&deployment.mesh)?;
         let proxy = deployment.settings(setup)?;
+        refuse_pools(&proxy)?;
         let mut owners = BTreeMap::new();
         let mut upstreams = Vec::new();
         for (index, backend) in proxy.backends.iter().enumerate() {
@@ -228,6 +229,26 @@ impl Service {
     pub fn host(&self) -> String {
         format!("{}.{}.svc.cluster.local", self.name, self.namespace)
     }
+}
+
+/// In a mesh the hosts come from a Service, and the manifests have no session filter.
+fn refuse_pools(proxy: &ProxySettings) -> Result<()> {
+    for Backend { name, urls, resolve, .. } in &proxy.backends {
+        ensure!(
+            urls.is_none(),
+            "backends.{name}.urls: a mesh takes its replicas from a Service; give that as `url`"
+        );
+        ensure!(
+            resolve.is_none(),
+            "backends.{name}.resolve: a mesh finds the replicas of a Service by itself; remove it"
+        );
+    }
+    ensure!(
+        !proxy.steers(),
+        "routing.steer_replicas: these manifests do not set up steering; remove it. The filter \
+         still judges each replica of a Service on its own"
+    );
+    Ok(())
 }
 
 /// The object without its keys that are `null` or an empty list.

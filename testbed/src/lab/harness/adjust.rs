@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{Pooling, Setup, Spec};
 use crate::deploy::envoy::bootstrap::{self as generator, FILTER, INNER};
 use crate::deploy::envoy::document::extend;
+use crate::deploy::envoy::steering::{HIDING_FILTER, SESSION_FILTER};
 use crate::deploy::envoy::{Backend, clusters, http2};
 
 const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
@@ -64,13 +65,19 @@ fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
     let guarded = at(&mut listeners[last], MANAGER);
     let filters = items(&mut guarded["http_filters"]);
     if spec.setup == Setup::Bare {
-        filters.retain(|filter| filter["name"] != FILTER);
+        let ours = [HIDING_FILTER, FILTER, SESSION_FILTER];
+        filters.retain(|filter| ours.iter().all(|name| filter["name"] != *name));
     }
     filters.splice(..0, spec.tuning.http_filters.clone());
     access_logs(spec, &mut guarded["access_log"]);
     backend_routes(spec, at(guarded, VIRTUAL_HOST));
 
     let clusters = items(&mut bootstrap["static_resources"]["clusters"]);
+    for file in &spec.tuning.hosts_files {
+        let cluster = clusters.iter_mut().find(|cluster| cluster["name"] == file.backend());
+        let cluster = cluster.with_context(|| format!("no backend is named {}", file.backend()))?;
+        extend(cluster, file.cluster_keys());
+    }
     for cluster in clusters.iter_mut().filter(|cluster| cluster["name"] != INNER) {
         backend_reads(spec, cluster);
         extend(cluster, spec.tuning.cluster.clone());
@@ -78,6 +85,10 @@ fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
     if spec.setup == Setup::Bare && spec.tuning.pooling != Pooling::First {
         clusters.truncate(1);
         clusters[0]["load_assignment"]["endpoints"] = pool(&spec.backends, spec.tuning.pooling)?;
+    }
+    if !spec.tuning.hosts_files.is_empty() {
+        // Envoy discovers nothing without these names.
+        bootstrap["node"] = json!({ "id": FILTER, "cluster": FILTER });
     }
     Ok(bootstrap)
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::{Launch, Setup, Spec, adjust};
+use super::{Host, HostsFile, Launch, Setup, Spec, adjust};
 use crate::deploy::envoy::{PATIENCE, RunningEnvoy, bootstrap, document, last_lines, process};
 
 /// Envoy stops when this is dropped. If that is due to a panic, its logs are printed.
@@ -131,6 +131,20 @@ impl Envoy {
     pub async fn upgrade(&mut self, module: &Path) -> Result<()> {
         let module = std::path::absolute(module)?;
         self.update(|spec| spec.module = Some(module)).await
+    }
+
+    /// Replaces a pool's hosts, and waits until Envoy has read them.
+    pub async fn replace_hosts(
+        &self,
+        file: &HostsFile,
+        hosts: impl IntoIterator<Item: Into<Host>>,
+    ) -> Result<()> {
+        let counter = format!("cluster.{}.update_success", file.backend());
+        let updates = async || self.running.stats_matching(&counter).await.ok()?.remove(&counter);
+        let before = updates().await.with_context(|| format!("Envoy has no {counter}"))?;
+        file.replace(hosts)?;
+        let read = || async { updates().await.filter(|&now| now > before).map(drop) };
+        self.running.wait(PATIENCE, "the new hosts", read).await
     }
 
     /// Changes the filter's part of the [`Spec`]. The rest of Envoy's configuration stays as it is.

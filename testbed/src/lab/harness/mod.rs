@@ -6,7 +6,9 @@
 
 pub mod adjust;
 mod envoy;
+mod hosts;
 mod spec;
 
 pub use envoy::Envoy;
+pub use hosts::{Host, HostHealth, HostsFile};
 pub use spec::{Launch, Pooling, Setup, Spec, Tuning};

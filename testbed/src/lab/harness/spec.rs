@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::HostsFile;
 use crate::deploy::envoy::{
     self, Backend, DEFAULT_BUFFER_LIMIT, OnFailure, ProxySettings, bootstrap, clusters, routes,
+    steering,
 };
 
 /// How the filter is installed, if at all.
@@ -75,6 +77,8 @@ pub struct Tuning {
     pub pooling: Pooling,
     /// HTTP filters to list first on the listener that routes to the backends.
     pub http_filters: Vec<Value>,
+    /// The backends whose hosts come from a file.
+    pub hosts_files: Vec<HostsFile>,
 }
 
 /// How Envoy is run.
@@ -153,6 +157,13 @@ impl Spec {
         self
     }
 
+    /// Makes the file's backend a pool of the file's hosts, steered unless `config` says otherwise.
+    /// The backend's `url` then gives only the scheme, the path and the Host header.
+    pub fn with_hosts(mut self, file: &HostsFile) -> Self {
+        self.tuning.hosts_files.push(file.clone());
+        self
+    }
+
     /// The configuration as the filter gets it.
     pub fn filter_config(&self) -> Value {
         self.settings().filter_config()
@@ -160,10 +171,14 @@ impl Spec {
 
     /// The part that the generator knows of.
     pub(crate) fn settings(&self) -> ProxySettings {
+        let mut config = self.config.clone();
+        if self.backends.iter().any(Backend::is_pool) || !self.tuning.hosts_files.is_empty() {
+            steering::declare(&mut config);
+        }
         ProxySettings {
             setup: self.setup.into(),
             backends: self.backends.clone(),
-            config: self.config.clone(),
+            config,
             module: self.module.clone(),
             on_failure: self.on_failure,
             listen: self.listen,

@@ -17,14 +17,14 @@ use crate::support::seats;
 const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../envoy");
 
 /// `generate envoy`, run in `folder` on this file.
-fn generate(folder: &Path, file: &Value, options: &[&str]) -> Result<Command> {
+pub fn generate(folder: &Path, file: &Value, options: &[&str]) -> Result<Command> {
     fs::write(folder.join("backends.json"), file.to_string())?;
     let mut command = tokenclock(["generate", "envoy", "backends.json"]);
     command.args(options).current_dir(folder);
     Ok(command)
 }
 
-async fn boot(command: &mut Command) -> Result<Envoy> {
+pub async fn boot(command: &mut Command) -> Result<Envoy> {
     Envoy::start_raw(&serde_norway::from_str(&printed(command).await?)?, &Launch::default()).await
 }
 

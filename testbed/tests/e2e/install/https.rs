@@ -7,7 +7,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tokenclock::client::{Call, Client};
-use tokenclock::envoy::{Backend, Envoy, Setup, Spec};
+use tokenclock::envoy::{Backend, Envoy, Resolve, Setup, Spec};
 use tokenclock::mock::{self, Script, ms};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
@@ -28,7 +28,9 @@ impl Hosted {
     async fn start(name: &str) -> Result<Self> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "test authority");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, format!("authority {}", fastrand::u64(..)));
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
         let authority = NamedTempFile::new()?;
         std::fs::write(&authority, issuer.pem())?;
@@ -163,5 +165,41 @@ async fn no_request_goes_to_a_server_with_the_wrong_name_or_authority() -> Resul
         );
         assert_eq!(hosted.mock.counts().requests, 0);
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_replica_must_have_a_certificate_for_its_own_host() -> Result<()> {
+    let _seat = seats::one().await;
+    let by_name = Hosted::start("localhost").await?;
+    let by_address = Hosted::start("127.0.0.1").await?;
+    // Its certificate would do for a sibling.
+    let misnamed = Hosted::start("localhost").await?;
+    let replicas = [(&by_name, "localhost"), (&by_address, "127.0.0.1"), (&misnamed, "127.0.0.1")];
+    let authorities = NamedTempFile::new()?;
+    let pems = replicas.map(|(it, _)| std::fs::read_to_string(&it.authority).unwrap());
+    std::fs::write(&authorities, pems.concat())?;
+    let urls = replicas.map(|(replica, host)| format!("https://{host}:{}", replica.port));
+    let pool = Backend { ca_file: Some(authorities.path().into()), ..Backend::pool("a", urls) };
+    let envoy = proxy(vec![pool], json!({})).await?;
+
+    super::pools::list_models(envoy.url(), 6).await?;
+
+    assert_eq!(replicas.map(|(replica, _)| replica.mock.counts().requests), [2, 2, 0]);
+    assert_eq!(by_name.server_names.lock().unwrap()[0], "localhost");
+    assert!(by_address.server_names.lock().unwrap().is_empty());
+    let host = format!("127.0.0.1:{}", by_address.port);
+    assert_eq!(by_address.mock.requests()[0].header("host"), Some(&*host));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pool_by_name_is_verified_by_that_name() -> Result<()> {
+    let _seat = seats::one().await;
+    let hosted = Hosted::start("localhost").await?;
+    let pool = Backend { resolve: Some(Resolve::All), ..hosted.backend() };
+    let envoy = proxy(vec![pool], json!({})).await?;
+    assert!(Client::loopback()?.send(envoy.url(), &Call::chat()).await.is_complete());
+    assert_eq!(*hosted.server_names.lock().unwrap(), ["localhost"]);
     Ok(())
 }

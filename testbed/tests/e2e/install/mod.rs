@@ -5,6 +5,7 @@ mod fetch;
 mod generate;
 pub mod held_resets;
 mod https;
+pub mod pools;
 mod up;
 
 use std::process::Output;

@@ -12,7 +12,7 @@ mod traps;
 use anyhow::{Result, bail};
 use tokenclock_core::config::Config;
 
-pub(super) use self::hops::plugin_configuration;
+pub(crate) use self::hops::plugin_configuration;
 use self::hops::{Hop, Site, WASM};
 use self::node::Node;
 use self::proxies::Kind;

@@ -15,6 +15,12 @@ pub fn http2(cluster: Node<'_>) -> Option<Node<'_>> {
     choices.chain([cluster]).map(|it| it.at("http2_protocol_options")).find(|it| it.exists())
 }
 
+/// Whether it lists several hosts, or gets them from a control plane.
+pub fn is_pool(cluster: Node) -> bool {
+    let groups = cluster.list("load_assignment.endpoints");
+    cluster.at("type").is("EDS") || groups.flat_map(|group| group.list("lb_endpoints")).count() > 1
+}
+
 pub fn place(cluster: Node) -> String {
     format!("cluster {}", cluster.at("name").text())
 }

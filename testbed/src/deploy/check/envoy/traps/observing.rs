@@ -2,6 +2,7 @@
 
 use tokenclock_core::config::LogTimelines;
 
+use super::clusters;
 use crate::deploy::check::envoy::Report;
 use crate::deploy::check::envoy::hops::Site;
 use crate::deploy::check::envoy::node::Node;
@@ -14,7 +15,11 @@ pub fn metric_labels(site: &Site, report: &mut Report) {
     let is_tag = |label| {
         tags.clone().any(|tag| tag.at("tag_name").is(label) && tag.at("regex").mentions("="))
     };
-    let missing: Vec<_> = LABELS.into_iter().filter(|label| !is_tag(label)).collect();
+    let has_pool = site.config.steers_replicas()
+        || site.routes.iter().flat_map(|route| route.clusters()).any(clusters::is_pool);
+    // Only the gauge of replicas has `state`.
+    let used = LABELS.into_iter().filter(|&label| label != "state" || has_pool);
+    let missing: Vec<_> = used.filter(|label| !is_tag(label)).collect();
     if bootstrap.exists() && !missing.is_empty() {
         report.at("metric-labels", "the bootstrap's stats_config".into()).warning(
             format!("These labels stay inside the metrics' names, where the dashboard and alerts miss them: {}.", missing.join(", ")),
