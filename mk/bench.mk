@@ -38,3 +38,10 @@ $(PEERS)/installed:
 		$(PEERS)/lib/*/site-packages/litellm-$(LITELLM_VERSION).dist-info/METADATA > $(PEERS)/proxy.txt
 	$(PEERS_PIP) litellm==$(LITELLM_VERSION) --requirement $(PEERS)/proxy.txt
 	touch $@
+
+# A trace in the format of Mooncake's, which is at github.com/kvcache-ai/Mooncake under FAST25-release/traces.
+TRACE_FILE ?= $(firstword $(wildcard ../shared/traces/*.jsonl))
+
+.PHONY: test-trace
+test-trace: filter ## Replay a trace on eight simulated GPUs, beside a router that knows their caches (TRACE_FILE)
+	TRACE_FILE=$(abspath $(TRACE_FILE)) cargo test --locked --release -p tokenclock --lib a_real_trace -- --ignored --nocapture

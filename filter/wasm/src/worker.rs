@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use hashbrown::HashMap;
+use tokenclock_core::call::route_by_state;
 use tokenclock_core::client::{Change, strip_mark};
 use tokenclock_core::config::Config;
 use tokenclock_core::guard::{Guard, status_reply};
@@ -113,14 +114,18 @@ impl<H: Host> Worker<H> {
         }
         let block = env.host.headers(Side::Request);
         let headers = block.parse();
-        if headers.get(header::BACKEND).is_some() {
-            env.host.change_header(Side::Request, &Change::Remove(header::BACKEND));
+        for name in [header::BACKEND, header::REPLICA] {
+            if headers.get(name).is_some() {
+                env.host.change_header(Side::Request, &Change::Remove(name));
+            }
         }
         if let Some(reply) = status_reply(&mut env.guard, env.now, &headers) {
             env.host.send_reply(&reply);
             return (Role::Answered, Flow::Pause);
         }
         let Some(stream) = Stream::open(env, id, &headers, end) else {
+            let changes = route_by_state(&mut env.guard, env.now, &headers);
+            env.host.change_headers(Side::Request, &changes);
             return (Role::Passing, Flow::Continue);
         };
         claim::claim(&env.host);
@@ -258,6 +263,9 @@ impl<H: Host> Worker<H> {
         while *actions_left > 0
             && let Some((id, wake)) = self.env.guard.poll(self.env.now)
         {
+            if self.streams.get(&id).is_some_and(|stream| stream.is_unlocated()) {
+                self.visit(id, Stream::locate);
+            }
             if let Some(stream) = self.streams.get_mut(&id)
                 && let Some(action) = stream.wake(&mut self.env, wake)
                 && let Some(followup) = self.visit(id, |stream, env| stream.act(env, action))

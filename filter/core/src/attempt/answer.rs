@@ -12,7 +12,7 @@ use crate::headers::Headers;
 use crate::names::{Cause, header};
 use crate::request::Request;
 use crate::time::Instant;
-use crate::wire::{Reading, StreamKind, StreamReader, classify_error};
+use crate::wire::{Reading, StateId, StreamKind, StreamReader, classify_error};
 
 /// A client that reads nothing was measured to hold a stream up after 136 KB at the soonest.
 const FEWEST_BUFFERED_BYTES: usize = 128 << 10;
@@ -232,6 +232,11 @@ impl Answer {
     /// Whether the rate window that has ended had at least this many tokens, or may yet be excused.
     pub fn kept_pace(&mut self, now: Instant, least: u64) -> bool {
         self.rate.judge(now, least, self.expects.tool_calls)
+    }
+
+    /// What the backend has made since the last time that this was asked.
+    pub fn take_made(&mut self) -> &[StateId] {
+        self.reader.take_made()
     }
 
     /// The gaps of a stream that was too short to fill a window.

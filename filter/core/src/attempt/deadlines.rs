@@ -28,6 +28,8 @@ pub enum Deadline {
     Hold,
     /// The next look at whether a healthy backend would have sent the first token by now.
     Overdue,
+    /// The next look at which host has the request.
+    Locate,
 }
 
 #[derive(Default)]

@@ -18,12 +18,13 @@ use super::answer::{self, Answer};
 use super::deadlines::{Deadline, Deadlines};
 use super::fault::Fault;
 use super::placement::{self, Placement, Reason};
+use super::reporter::Reporter;
 use super::running::Running;
 use super::waiting::{Turn, Waiting, Waits, model_due};
 use crate::config::{BackendId, Rule};
-use crate::fleet::report::Report;
+use crate::fleet::{Place, Seat, Upstream};
 use crate::headers::Headers;
-use crate::names::{Choice, Outcome};
+use crate::names::{Choice, Outcome, ReplicaChoice};
 use crate::store::ledger::Slot;
 use crate::time::{Instant, to_ms};
 
@@ -147,13 +148,14 @@ impl Attempt {
     pub fn pass_through(&mut self, cx: &mut Context<'_>) -> Forecast {
         let (choices, route) = (placement::choices(cx), placement::envoy_route(cx));
         let candidates = &choices.plan.candidates;
-        let claim = placement::claim(cx, self.id, candidates);
+        let claim = placement::claim(cx, self.id, &choices);
         let (slot, would_get) = cx.fleet.impose(cx.now, &claim, route);
         let best = would_get.or(candidates.first().map(|candidate| candidate.id));
         let would_route_to = if cx.request.destinations().are_routed() { best } else { None };
         let signal = would_route_to.and_then(|id| placement::reason(cx, &choices, id).signal);
         let reason = Reason { choice: Choice::EnvoyRoute, signal, moved: false };
-        self.dispatch(cx, placement::place(cx, route, slot, reason));
+        let seat = Seat::unsteered(ReplicaChoice::Envoy);
+        self.dispatch(cx, placement::place(cx, route, slot, seat, reason), None);
         Forecast { would_queue: would_get.is_none(), would_route_to }
     }
 
@@ -173,28 +175,42 @@ impl Attempt {
         match turn {
             Turn::Stay => None,
             Turn::GiveUp(fault) => Some(Event::Refused(fault)),
-            Turn::Go(placement) => {
+            Turn::Go(placement, probe) => {
                 self.waits = waiting.finish(cx);
-                self.dispatch(cx, placement);
+                self.dispatch(cx, placement, probe);
                 Some(Event::Dispatched)
             }
         }
     }
 
-    fn dispatch(&mut self, cx: &mut Context<'_>, placement: Placement) {
-        let mut run = Running::new(placement);
+    fn dispatch(&mut self, cx: &mut Context<'_>, placement: Placement, probe: Option<Place>) {
+        let mut reporter = Reporter::new(cx, placement, probe);
         if self.outcome.is_some() {
-            run.mute();
+            reporter.mute();
         }
-        run.report(cx, Report::Sent);
-        self.state = State::Running(run);
+        reporter.announce(cx);
+        self.state = State::Running(Running::new(reporter));
         self.note_facts(cx);
     }
 
     /// Envoy has matched the request's route again, to this backend.
     pub fn correct_backend(&mut self, id: BackendId) {
         if let State::Running(run) = &mut self.state {
-            run.correct_backend(id);
+            run.reporter().correct_backend(id);
+        }
+    }
+
+    /// The last of the request's body has come.
+    pub fn note_whole_request(&mut self, cx: &mut Context<'_>) {
+        if let State::Running(run) = &mut self.state {
+            run.reporter().announce_prompt(cx);
+        }
+    }
+
+    /// Envoy has said which host has the request, or that none has.
+    pub fn locate(&mut self, cx: &mut Context<'_>, upstream: Option<Upstream<'_>>) {
+        if let State::Running(run) = &mut self.state {
+            run.reporter().locate(cx, upstream);
         }
     }
 
@@ -254,7 +270,11 @@ impl Attempt {
             }
             Deadline::Upload => Fault::UploadTimeout(rule.deadlines.upload),
             Deadline::IdleSlot => {
-                run.release_slot(cx, self.id);
+                run.reporter().release_slot(cx, self.id);
+                return None;
+            }
+            Deadline::Locate => {
+                run.reporter().look_later(cx.now);
                 return None;
             }
             Deadline::FirstToken => Fault::FirstTokenTimeout(self.first_token_limit(rule)),
@@ -284,8 +304,8 @@ impl Attempt {
     }
 
     /// Tells the fleet of a fault, which must be the attempt's first. [`Self::decide`] comes next.
-    pub fn report_fault(&self, cx: &mut Context<'_>, fault: &Fault) {
-        if let State::Running(run) = &self.state {
+    pub fn report_fault(&mut self, cx: &mut Context<'_>, fault: &Fault) {
+        if let State::Running(run) = &mut self.state {
             run.report_fault(cx, fault);
         }
     }
@@ -294,7 +314,7 @@ impl Attempt {
     pub fn decide(&mut self, outcome: Outcome) {
         self.outcome.get_or_insert(outcome);
         if let State::Running(run) = &mut self.state {
-            run.mute();
+            run.reporter().mute();
         }
     }
 
@@ -325,7 +345,7 @@ impl Attempt {
     /// on until then.
     pub fn release(&mut self, cx: &mut Context<'_>) {
         if let State::Over(Over { run: Some(run), .. }) = &mut self.state {
-            run.release_slot(cx, self.id);
+            run.finish(cx, self.id);
         }
         cx.fleet.publish_news();
     }
@@ -364,6 +384,11 @@ impl Attempt {
     /// Whether a backend has the request, and has sent nothing.
     pub fn awaits_headers(&self) -> bool {
         matches!(&self.state, State::Running(run) if run.answer().is_none())
+    }
+
+    /// Whether a backend has the request, and Envoy has not said which of its hosts.
+    pub fn is_unlocated(&self) -> bool {
+        matches!(&self.state, State::Running(run) if !run.is_located())
     }
 
     /// The outcome, once it is decided.

@@ -11,6 +11,7 @@ pub(crate) mod life;
 mod overdue;
 pub(crate) mod placement;
 mod rate;
+mod reporter;
 mod running;
 pub(crate) mod throttle;
 pub(crate) mod waiting;

@@ -5,23 +5,33 @@ use std::sync::Arc;
 
 use super::Context;
 use crate::config::{BackendId, Rule};
+use crate::fleet::{Place, Seat};
 use crate::names::{Choice, Signal};
-use crate::policy::routing::{self, Candidate, Plan};
-use crate::store::ledger::{Claim, Slot, SlotOption};
+use crate::policy::routing::{self, Candidate, Plan, View};
+use crate::store::ledger::{Claim, ON_REPLICA, Slot, SlotOption};
 use crate::time::Instant;
 
-/// Fixed at dispatch.
+/// Fixed at dispatch, but for the replica: only Envoy can say where the attempt has arrived.
 pub struct Placement {
     pub backend: BackendId,
     pub slot: Slot,
+    pub seat: Seat,
+    /// The host that has it, once Envoy has said.
+    pub address: Option<String>,
     /// The rule that chose the backend, and so the one under which this attempt's health counts.
     pub rule: Arc<Rule>,
     pub dispatched: Instant,
     pub reason: Reason,
     /// The backend's own first-token deadline.
     pub own_first_token: Option<Duration>,
-    /// The backend had been idle past its `cold_after`.
+    /// The server had been idle past its `cold_after`.
     pub cold: bool,
+}
+
+impl Placement {
+    pub fn place(&self) -> Place {
+        Place { backend: self.backend, replica: self.seat.replica }
+    }
 }
 
 /// Why an attempt goes to its backend.
@@ -35,22 +45,46 @@ pub struct Reason {
 }
 
 /// The backends that a request would take now, best first.
+#[derive(Default)]
 pub struct Choices {
     pub plan: Plan,
     /// The first preferred backend, and why it should not serve.
     pub home: Option<(BackendId, Option<Signal>)>,
+    pub views: Vec<View>,
 }
 
-pub fn place(cx: &Context<'_>, backend: BackendId, slot: Slot, reason: Reason) -> Placement {
+impl Choices {
+    pub fn view(&self, id: BackendId) -> Option<&View> {
+        self.views.iter().find(|view| view.id == id)
+    }
+
+    /// Nothing spills past a backend whose slots are not known yet.
+    pub fn await_sizes(&mut self) {
+        let awaits = |it: &&Candidate| self.view(it.id).is_some_and(|view| view.awaits_size);
+        if let Some(tier) = self.plan.candidates.iter().filter(awaits).map(|it| it.tier).min() {
+            self.plan.candidates.retain(|candidate| candidate.tier <= tier.max(1));
+        }
+    }
+}
+
+pub fn place(
+    cx: &Context<'_>,
+    backend: BackendId,
+    slot: Slot,
+    seat: Seat,
+    reason: Reason,
+) -> Placement {
     let known = cx.fleet.backend(backend);
     Placement {
         backend,
         slot,
+        seat,
+        address: None,
         rule: cx.request.rule().clone(),
         dispatched: cx.now,
         reason,
         own_first_token: known.and_then(|it| it.settings().first_token),
-        cold: known.is_some_and(|it| it.is_cold(cx.now)),
+        cold: known.is_some_and(|it| it.is_cold(cx.now, seat.replica)),
     }
 }
 
@@ -60,41 +94,68 @@ pub fn envoy_route(cx: &mut Context<'_>) -> BackendId {
 }
 
 pub fn choices(cx: &mut Context<'_>) -> Choices {
-    let views = cx.fleet.survey(cx.now, cx.request);
-    if cx.request.destinations().are_routed() {
-        let home = views.first().map(|view| (view.id, view.trouble));
-        return Choices { plan: routing::plan_after(cx.past, views), home };
+    let mut views = cx.fleet.survey(cx.now, cx.request, cx.past.avoids());
+    let (to, first) = (cx.request.destinations(), views.first().copied());
+    let mut plan = match first {
+        _ if to.are_routed() => routing::plan_after(cx.past, &mut views),
+        // With one way to go, only a loading model is worth waiting for.
+        Some(view) if view.is(Signal::Loading) => routing::plan(&views),
+        _ => Plan::envoy_route(envoy_route(cx)),
+    };
+    if let Some(name) =
+        cx.request.conversation_name().filter(|_| to.prefers_several() && cx.past.failed == 0)
+    {
+        cx.fleet.refresh_slots();
+        plan.follow_conversation(name, &views, |view| cx.fleet.in_flight(cx.now, view.key.into()));
     }
-    // With one way to go, only a loading model is worth waiting for.
-    let loading = views.first().is_some_and(|view| view.is(Signal::Loading));
-    let plan = if loading { routing::plan(&views) } else { Plan::envoy_route(envoy_route(cx)) };
-    Choices { plan, home: None }
+    plan.add_spares(&views);
+    let home = first.filter(|_| to.are_routed()).map(|view| (view.id, view.trouble));
+    Choices { plan, home, views }
 }
 
-/// What an attempt with these candidates asks of the ledger.
-pub fn claim(cx: &Context<'_>, attempt: u32, candidates: &[Candidate]) -> Claim {
+/// What an attempt with these choices asks of the ledger.
+pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
     let (admission, head) = (&cx.request.rule().admission, cx.request.head());
     let option = |candidate: &Candidate| {
-        let backend = cx.fleet.backend(candidate.id)?;
-        let (limit, tier) = (backend.slots(), candidate.tier);
-        let class_limit = admission.batch_part(limit);
+        let (backend, view) = (cx.fleet.backend(candidate.id)?, choices.view(candidate.id));
+        let limit =
+            view.map_or(u32::MAX, |it| if candidate.is_spare { it.spare_slots } else { it.slots });
+        let (tier, class_limit) = (candidate.tier, admission.batch_part(limit));
         Some(SlotOption { backend: backend.key().into(), tier, limit, class_limit })
     };
+    let mut wants: Vec<_> = choices.plan.candidates.iter().filter_map(option).collect();
+    if let (Some(maker), [only]) = (cx.request.destinations().maker(), &*choices.views)
+        && let Some(backend) =
+            cx.fleet.backend(only.id).filter(|_| only.is_steered && !wants.is_empty())
+        && let Some(limit) = backend.settings().max_concurrent_per_replica
+        && backend.pool().replica(maker).is_some()
+    {
+        wants.push(SlotOption {
+            backend: maker.into(),
+            tier: ON_REPLICA,
+            limit,
+            class_limit: limit,
+        });
+    }
     Claim {
         attempt,
         since: cx.past.arrived,
         class: head.class,
         tenant: head.tenant.map(Into::into).zip(admission.max_per_tenant),
-        wants: candidates.iter().filter_map(option).collect(),
+        wants,
     }
 }
 
 pub fn reason(cx: &Context<'_>, choices: &Choices, id: BackendId) -> Reason {
     let candidate = choices.plan.candidates.iter().find(|candidate| candidate.id == id);
     let choice = candidate.map_or(Choice::Preferred, |candidate| candidate.choice);
+    let to = cx.request.destinations();
     match choices.home {
+        Some(_) if to.is_pinned() && choice != Choice::Retry => {
+            Reason { choice: Choice::State, signal: None, moved: false }
+        }
         Some((home, trouble)) if choice != Choice::Retry => {
-            let spilled = !cx.request.destinations().prefers(id) || choice == Choice::LeastBad;
+            let spilled = !to.prefers(id) || choice == Choice::LeastBad;
             let signal = trouble.or((spilled && choice != Choice::Probe).then_some(Signal::Full));
             Reason { choice, signal, moved: id != home && signal.is_some() }
         }

@@ -8,17 +8,20 @@ use super::deadlines::{Deadline, Deadlines};
 use super::fault::{Fault, Side};
 use super::overdue::{Finding, OverdueWatch};
 use super::placement::Placement;
-use crate::config::BackendId;
-use crate::fleet::report::{Arrival, FirstToken, Report, Sample, SampleSource};
+use super::reporter::Reporter;
+use crate::fleet::health::Health;
+use crate::fleet::report::{Arrival, Failure, FirstToken, ProbeCost, Report, Sample, SampleSource};
 use crate::names::Cause;
-use crate::time::{Instant, to_ms};
+use crate::time::{Instant, from_ms, to_ms};
 
 /// A backend does no work on half a request, so an upload that pauses this long gives up its slot.
 const IDLE_SLOT: Duration = Duration::from_secs(1);
 
+/// A failure that comes sooner than this, and is retried, has cost its caller nothing.
+const QUICK_FAILURE: Duration = Duration::from_secs(1);
+
 pub struct Running {
-    placement: Placement,
-    has_slot: bool,
+    reporter: Reporter,
     /// When the wait for the first token began: at dispatch, or with the request's last bytes.
     asked: Instant,
     /// The proxy stood still during that wait, so its length says nothing about the backend.
@@ -29,50 +32,47 @@ pub struct Running {
     answer: Option<Box<Answer>>,
     /// A window of its gaps has been reported.
     judged: bool,
-    /// Its outcome is decided, so whatever else it sees is not reported.
-    muted: bool,
 }
 
 impl Running {
-    pub fn new(placement: Placement) -> Self {
+    pub fn new(reporter: Reporter) -> Self {
         Self {
-            asked: placement.dispatched,
-            placement,
-            has_slot: true,
+            asked: reporter.placement().dispatched,
+            reporter,
             wait_is_unfair: false,
             overdue: OverdueWatch::new(),
             abandoned_after: None,
             answer: None,
             judged: false,
-            muted: false,
         }
     }
 
     pub fn placement(&self) -> &Placement {
-        &self.placement
+        self.reporter.placement()
+    }
+
+    pub fn reporter(&mut self) -> &mut Reporter {
+        &mut self.reporter
+    }
+
+    pub fn is_located(&self) -> bool {
+        self.reporter.is_located()
     }
 
     pub fn answer(&self) -> Option<&Answer> {
         self.answer.as_deref()
     }
 
-    /// Envoy has matched the route again, and the request is with this backend. The slot stays.
-    pub fn correct_backend(&mut self, id: BackendId) {
-        self.placement.backend = id;
-    }
-
     /// More of the request has gone to the backend, so its wait starts again.
     pub fn note_upload(&mut self, cx: &mut Context<'_>) {
         self.asked = cx.now;
-        if !core::mem::replace(&mut self.has_slot, true) {
-            cx.fleet.take_back(cx.now, self.placement.slot);
-        }
+        self.reporter.take_slot_back(cx);
     }
 
-    pub fn release_slot(&mut self, cx: &mut Context<'_>, attempt: u32) {
-        if core::mem::take(&mut self.has_slot) {
-            cx.fleet.release(cx.now, attempt, Some(self.placement.slot));
-        }
+    /// Gives back all that it has taken.
+    pub fn finish(&mut self, cx: &mut Context<'_>, attempt: u32) {
+        self.reporter.end_probe(cx, self.cost_so_far(ProbeCost::Nothing));
+        self.reporter.release_slot(cx, attempt);
     }
 
     /// The proxy has stood still for this long, so the backend's deadlines move by as much.
@@ -85,17 +85,13 @@ impl Running {
         }
     }
 
-    pub fn mute(&mut self) {
-        self.muted = true;
-    }
-
     pub fn first_token_limit(
         &self,
         limits: &crate::config::Deadlines,
         input_tokens: u64,
     ) -> Duration {
-        let loading = if self.placement.cold { limits.model_load } else { Duration::ZERO };
-        let usual = limits.first_token_for(input_tokens, self.placement.own_first_token);
+        let loading = if self.placement().cold { limits.model_load } else { Duration::ZERO };
+        let usual = limits.first_token_for(input_tokens, self.placement().own_first_token);
         self.abandoned_after.unwrap_or(usual.saturating_add(loading))
     }
 
@@ -115,17 +111,20 @@ impl Running {
         cx.request.total() == cx.request.rule().deadlines.total
             && cx.past.failed == 0
             && !cx.request.is_uploading()
-            && !self.placement.cold
+            && !self.placement().cold
             && self.answer.is_none()
     }
 
     pub fn add_deadlines(&self, cx: &Context<'_>, input_tokens: u64, table: &mut Deadlines) {
         let limits = &cx.request.rule().deadlines;
+        if let Some(look) = self.reporter.next_look() {
+            table.set(Deadline::Locate, look);
+        }
         let has_begun = |it: &Answer| !it.streams() || it.times().last_progress.is_some();
         if cx.request.is_uploading() && !self.answer().is_some_and(has_begun) {
             // It is the client's turn.
             table.set(Deadline::Upload, self.asked + limits.upload);
-            if self.has_slot {
+            if self.reporter.has_slot() {
                 table.set(Deadline::IdleSlot, self.asked + IDLE_SLOT);
             }
             return;
@@ -169,6 +168,15 @@ impl Running {
             // A stream that is timed by its bytes may only have opened, with no real token yet.
             (Some(_), Some(stall)) => (Deadline::Stall, stall.max(first_token)),
             (_, Some(stall)) if answer.reader().ended() => (Deadline::Stall, stall),
+            // The backend has taken a background call, and may keep it in its queue for long.
+            (None, _)
+                if let (true, Some(taken)) = (cx.request.is_background(), times.last_byte) =>
+            {
+                (
+                    Deadline::FirstToken,
+                    first_token.max(taken + cx.request.rule().deadlines.tool_call_stall),
+                )
+            }
             // A backend that shows it is working, say on a search, has not missed anything yet.
             (_, stall) => (Deadline::FirstToken, stall.unwrap_or_default().max(first_token)),
         })
@@ -187,14 +195,18 @@ impl Running {
 
     /// Says whether the first token is overdue, and tells the fleet the first time.
     pub fn check_overdue(&mut self, cx: &mut Context<'_>) -> bool {
-        let (waited, input_tokens) = (cx.now - self.asked, cx.request.estimated_input());
-        let backend = cx.fleet.backend(self.placement.backend);
-        let patience =
-            backend.and_then(|it| it.first_token_patience(&self.placement.rule, input_tokens));
+        let (waited, placement) = (cx.now - self.asked, self.placement());
+        let backend = cx.fleet.backend(placement.backend);
+        let tokens = cx.request.estimated_input();
+        let mut patience = backend.and_then(|it| it.first_token_patience(&placement.rule, tokens));
+        if let Some(patience) = patience.as_mut().filter(|patience| waited > **patience) {
+            let stream = SampleSource::of(cx.request, placement.dispatched).stream;
+            *patience +=
+                from_ms(cx.fleet.prompts_ahead_ms(cx.now, placement.place(), stream, self.asked));
+        }
         let finding = self.overdue.look(waited, patience);
         if finding == Finding::NewlyOverdue {
-            let wait = FirstToken { ms: to_ms(waited), input_tokens };
-            self.report(cx, Report::FirstToken(wait, Arrival::Missing));
+            self.report(cx, Report::FirstToken(self.wait_of(cx, to_ms(waited)), Arrival::Missing));
             cx.fleet.publish();
         }
         finding != Finding::InTime
@@ -202,9 +214,8 @@ impl Running {
 
     /// Whether an overdue attempt has waited long enough to give way to another.
     pub fn may_be_abandoned(&self, cx: &Context<'_>) -> bool {
-        let backend = cx.fleet.backend(self.placement.backend);
-        let health = backend.and_then(|it| it.health_under(&self.placement.rule));
-        health.is_some_and(|health| cx.now - self.asked >= health.least_wait(cx.now))
+        let least_wait = self.health(cx).map(|health| health.least_wait(cx.now));
+        cx.now - self.asked >= least_wait.unwrap_or_default()
     }
 
     pub fn abandon(&mut self, now: Instant) -> Fault {
@@ -229,13 +240,20 @@ impl Running {
             cx.fleet.publish();
         }
         if head.status < 300 {
-            cx.fleet.set_loading(cx.now, self.placement.backend, false);
+            cx.fleet.set_loading(cx.now, self.placement().place(), false);
+            let conversation = cx.request.facts().and_then(|facts| facts.conversation());
+            if let Some(id) = conversation.filter(|_| follows_state(cx)) {
+                cx.fleet.note_made(self.placement().place(), id);
+            }
         }
     }
 
     /// Says whether the chunk was routine: it has only moved the running deadlines later.
     pub fn read(&mut self, cx: &mut Context<'_>, chunk: &[u8], end: bool) -> Option<bool> {
         let news = self.answer.as_mut()?.read(cx.now, chunk, end);
+        if cx.request.head().endpoint.dialect.keeps_state() {
+            self.note_made(cx);
+        }
         if news.first_token
             && let Some(first) = self.first_token(cx)
         {
@@ -260,13 +278,14 @@ impl Running {
         }
         let (first_token, judged) = (self.first_token(cx), self.judged);
         self.report(cx, Report::Completed { generation_ms, first_token, judged });
+        self.reporter.end_probe(cx, self.cost_so_far(ProbeCost::Answer));
         if let Some((reported, facts)) = reported.zip(cx.request.facts()) {
             self.report(cx, Report::Usage { estimated: facts.input_tokens, reported });
         }
     }
 
     /// Tells the fleet what a fault says about the backend. A retry may be about to look.
-    pub fn report_fault(&self, cx: &mut Context<'_>, fault: &Fault) {
+    pub fn report_fault(&mut self, cx: &mut Context<'_>, fault: &Fault) {
         let is_loading = fault.cause() == Some(Cause::Loading);
         if let Some(head) = self.answer().map(Answer::head)
             && let (503, Some(wait), false) = (head.status, head.retry_after, is_loading)
@@ -275,31 +294,56 @@ impl Running {
         }
         if fault.side() == Side::Backend {
             let mid_stream = self.answer().is_some_and(Answer::has_first_token);
-            self.report(cx, Report::Failed { mid_stream });
+            let failure = match fault {
+                Fault::FirstTokenTimeout(_) => Failure::Silence,
+                Fault::Upstream(Cause::ServerError) => Failure::Error { mid_stream },
+                _ => Failure::Other { mid_stream },
+            };
+            self.report(cx, Report::Failed(failure));
+            let is_free = fault.cause().is_some()
+                && !mid_stream
+                && cx.now - self.asked < QUICK_FAILURE
+                && self.placement().rule.retry.max_attempts > 1;
+            self.reporter.end_probe(cx, if is_free { ProbeCost::Nothing } else { ProbeCost::Time });
         }
         if !matches!(
             fault,
             Fault::Upstream(Cause::Proxy) | Fault::TotalTimeout { .. } | Fault::UploadTimeout(_)
         ) {
-            cx.fleet.set_loading(cx.now, self.placement.backend, is_loading);
+            cx.fleet.set_loading(cx.now, self.placement().place(), is_loading);
         }
         cx.fleet.publish();
     }
 
-    pub fn report(&self, cx: &mut Context<'_>, report: Report) {
-        if !self.muted {
-            let Placement { backend, ref rule, dispatched, .. } = self.placement;
-            // The draw is random, and so tells this attempt from others as well.
-            let stream = (cx.request.share_draw() * f64::from(u32::MAX)) as u32;
-            let by = SampleSource { stream, client: cx.request.head().client, dispatched };
-            cx.fleet.report(cx.now, backend, rule, by, report);
-        }
+    fn report(&self, cx: &mut Context<'_>, report: Report) {
+        self.reporter.report(cx, report);
     }
 
     fn report_gaps(&mut self, cx: &mut Context<'_>, sample: Sample) {
         let first = !core::mem::replace(&mut self.judged, true);
         let first_token = if first { self.first_token(cx) } else { None };
         self.report(cx, Report::Gaps { sample, first, first_token });
+        if self.reporter.is_probing() && !self.health(cx).is_some_and(Health::needs_whole_answer) {
+            self.reporter.end_probe(cx, self.cost_so_far(ProbeCost::Answer));
+        }
+    }
+
+    fn cost_so_far(&self, otherwise: ProbeCost) -> ProbeCost {
+        let has_waited = self.overdue.arrival() == Arrival::Late
+            && !self.answer().is_some_and(Answer::has_first_token);
+        if has_waited { ProbeCost::Time } else { otherwise }
+    }
+
+    fn note_made(&mut self, cx: &Context<'_>) {
+        let place = self.placement().place();
+        if let Some(answer) = self.answer.as_mut().filter(|_| follows_state(cx)) {
+            answer.take_made().iter().for_each(|id| cx.fleet.note_made(place, *id));
+        }
+    }
+
+    fn health<'a>(&self, cx: &'a Context<'_>) -> Option<&'a Health> {
+        let Placement { backend, seat, ref rule, .. } = *self.placement();
+        cx.fleet.backend(backend)?.server(seat.replica)?.health_under(rule)
     }
 
     /// The wait for the first token, if it has come and says something about the backend's load.
@@ -308,12 +352,28 @@ impl Running {
         let ms = to_ms(answer.times().first_token? - self.asked);
         let is_fair =
             answer.has_events() && !answer.reader().worked_unseen() && self.wait_shows_load(cx);
-        is_fair.then(|| FirstToken { ms, input_tokens: cx.request.estimated_input() })
+        is_fair.then(|| self.wait_of(cx, ms))
+    }
+
+    fn wait_of(&self, cx: &Context<'_>, ms: f64) -> FirstToken {
+        FirstToken {
+            ms,
+            input_tokens: cx.request.estimated_input(),
+            asked: self.asked,
+            excused_ms: 0.0,
+        }
     }
 
     /// Whether the wait for the first token holds nothing but the backend's queue and prefill.
     fn wait_shows_load(&self, cx: &Context<'_>) -> bool {
-        let loads_model = self.placement.cold || cx.past.awaits_model_since.is_some();
-        !loads_model && !self.wait_is_unfair && !cx.request.may_reason_unseen()
+        let loads_model = self.placement().cold || cx.past.awaits_model_since.is_some();
+        let waits_by_design = cx.request.may_reason_unseen() || cx.request.is_background();
+        !loads_model && !self.wait_is_unfair && !waits_by_design
     }
+}
+
+/// Whether a later call could go to another target than this one, and must be kept from that.
+fn follows_state(cx: &Context<'_>) -> bool {
+    let routing = &cx.request.rule().routing;
+    !routing.shared_state && (routing.steer_replicas || !routing.prefer.is_empty())
 }

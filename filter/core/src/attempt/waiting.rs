@@ -6,8 +6,10 @@ use super::Context;
 use super::fault::Fault;
 use super::placement::{self, Choices, Placement};
 use crate::config::BackendId;
+use crate::fleet::Place;
+use crate::fleet::report::{ProbeCost, Report, SampleSource};
 use crate::names::{Choice, Class};
-use crate::policy::routing::{Candidate, Plan};
+use crate::policy::routing::Candidate;
 use crate::store::ledger::{Admitted, Claim, QueueLimits, Slot};
 use crate::time::Instant;
 
@@ -36,7 +38,8 @@ enum Wait {
 /// What a look has come to.
 pub enum Turn {
     Stay,
-    Go(Placement),
+    /// With the server that it is a probe of.
+    Go(Placement, Option<Place>),
     GiveUp(Fault),
 }
 
@@ -50,6 +53,8 @@ pub struct Waiting {
     waits: Waits,
     next_look: Instant,
     choices: Choices,
+    /// It has taken the turn to test this server.
+    probe: Option<Place>,
     /// What the ledger has on record for this attempt.
     claim: Option<Claim>,
     /// It has made a claim before, and so has been counted and let into the queue.
@@ -77,7 +82,8 @@ impl Waiting {
             on: None,
             waits: Waits::default(),
             next_look: Instant::default(),
-            choices: Choices { plan: Plan::default(), home: None },
+            choices: Choices::default(),
+            probe: None,
             claim: None,
             has_claimed: false,
         }
@@ -107,12 +113,16 @@ impl Waiting {
             self.next_look = cx.past.not_before;
             return Turn::Stay;
         }
+        self.give_probe_back(cx);
         self.choices = placement::choices(cx);
+        if self.can_wait {
+            self.choices.await_sizes();
+        }
+        let tested = self.choices.plan.probe.and_then(|id| self.choices.view(id));
+        self.probe = tested.and_then(|view| cx.fleet.take_probe(now, cx.request, view));
         let plan = &mut self.choices.plan;
-        match (plan.probe, plan.awaits) {
-            (Some(id), _) if cx.fleet.take_probe(now, id, rule) => {
-                plan.put_first(id, Choice::Probe)
-            }
+        match (self.probe, plan.awaits) {
+            (Some(tested), _) => plan.put_first(tested.backend, Choice::Probe),
             // Send it anyway: it cannot wait for the load, and the model may be up by now.
             (_, Some(id)) if !self.can_wait => plan.put_first(id, Choice::Probe),
             _ => {}
@@ -137,7 +147,7 @@ impl Waiting {
         }
         self.next_look = due.min(now + REPLAN);
         match self.claim(cx) {
-            Admitted::Now(slot) => self.go(cx, slot),
+            Admitted::Now(mut slot) => self.go(cx, &mut slot, true).unwrap_or(Turn::Stay),
             Admitted::Queued if self.can_wait => Turn::Stay,
             Admitted::Queued | Admitted::Full => Turn::GiveUp(Fault::QueueFull),
         }
@@ -145,7 +155,7 @@ impl Waiting {
 
     /// A slot has come. It often comes free because its backend has just failed, so the waiter takes
     /// it only if it would still choose that backend.
-    pub fn take_slot(&mut self, cx: &mut Context<'_>, slot: Slot) -> Turn {
+    pub fn take_slot(&mut self, cx: &mut Context<'_>, mut slot: Slot) -> Turn {
         self.claim = None;
         let id = cx.fleet.backend_with_key(slot.backend);
         let is_there = |candidate: &Candidate| Some(candidate.id) == id;
@@ -155,8 +165,11 @@ impl Waiting {
             self.choices.home = latest.home;
             latest.plan.candidates.iter().any(is_there)
         };
-        if still_chosen && out_of_time(cx).is_none() {
-            return self.go(cx, slot);
+        if still_chosen
+            && out_of_time(cx).is_none()
+            && let Some(turn) = self.go(cx, &mut slot, false)
+        {
+            return turn;
         }
         cx.fleet.release(cx.now, self.attempt, Some(slot));
         self.look(cx)
@@ -167,17 +180,37 @@ impl Waiting {
         if self.claim.take().is_some() {
             cx.fleet.release(cx.now, self.attempt, None);
         }
+        self.give_probe_back(cx);
         self.switch(cx.now, None);
         self.waits
     }
 
-    fn go(&self, cx: &Context<'_>, slot: Slot) -> Turn {
-        let id = cx.fleet.backend_with_key(slot.backend).unwrap_or_default();
-        Turn::Go(placement::place(cx, id, slot, placement::reason(cx, &self.choices, id)))
+    /// `None` if no replica has room after all, unless it `must` go.
+    fn go(&mut self, cx: &mut Context<'_>, slot: &mut Slot, must: bool) -> Option<Turn> {
+        let backend = cx.fleet.backend_with_key(slot.backend).unwrap_or_default();
+        if self.probe.is_some_and(|tested| tested.backend != backend) {
+            self.give_probe_back(cx);
+        }
+        // A call that has lost time already is not used to test a replica.
+        if self.probe.is_none() && cx.past.failed == 0 && !cx.request.destinations().is_pinned() {
+            self.probe = cx.fleet.take_replica_probe(cx.now, cx.request, backend);
+        }
+        let to = self.probe.unwrap_or(Place { backend, replica: None });
+        let seat = cx.fleet.seat(cx.now, cx.request, cx.past.avoids(), to, slot, must)?;
+        let reason = placement::reason(cx, &self.choices, backend);
+        Some(Turn::Go(placement::place(cx, backend, *slot, seat, reason), self.probe.take()))
+    }
+
+    fn give_probe_back(&mut self, cx: &mut Context<'_>) {
+        if let Some(tested) = self.probe.take() {
+            let (by, report) =
+                (SampleSource::of(cx.request, cx.now), Report::Probed(ProbeCost::Nothing));
+            cx.fleet.report(cx.now, tested, cx.request.rule(), by, report);
+        }
     }
 
     fn claim(&mut self, cx: &mut Context<'_>) -> Admitted {
-        let claim = placement::claim(cx, self.attempt, &self.choices.plan.candidates);
+        let claim = placement::claim(cx, self.attempt, &self.choices);
         if self.claim.as_ref() == Some(&claim) {
             return Admitted::Queued;
         }

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::fleet::report::{Measure, Sample};
+use crate::fleet::report::{Measure, Pauses, Sample};
 use crate::gaps::{Gap, GapStats};
 
 const SIZE: usize = 32;
@@ -61,8 +61,22 @@ impl Window {
         let micros = gaps.iter().map(|gap| u64::from(*gap)).sum();
         let (cv, gap_ms) = (measure(cv_above_noise)?, measure(GapStats::mean_ms)?);
         let halting = gaps.iter().filter(|gap| **gap >= LONG_PAUSE_MICROS).count() > 1;
-        Some(Sample { cv, gap_ms, span: Duration::from_micros(micros), halting })
+        let (span, pauses) = (Duration::from_micros(micros), pauses(gaps));
+        Some(Sample { cv, gap_ms, span, halting, pauses, ..Sample::default() })
     }
+}
+
+/// Pauses may be most of a window, so its usual gap is taken from among the shorter ones.
+fn pauses(gaps: &[u32]) -> Pauses {
+    let mut sorted = [u32::MAX; SIZE];
+    sorted.iter_mut().zip(gaps).for_each(|(place, gap)| *place = *gap);
+    let usual = f64::from(*sorted.select_nth_unstable(gaps.len() / 4).1) / 1e3;
+    let long =
+        gaps.iter().map(|gap| f64::from(*gap) / 1e3).filter(|ms| *ms > 2.0 * usual + NOISE_MS);
+    long.fold(Pauses::default(), |sum, ms| Pauses {
+        count: sum.count + 1,
+        lost_ms: sum.lost_ms + ms - usual,
+    })
 }
 
 /// The CV, with a mean of at least twice the noise: gaps of 1 and 5 ms are not jitter to a reader.

@@ -16,6 +16,7 @@ use crate::client::advice::Advice;
 use crate::client::labels::Labels;
 use crate::client::{Action, Change, Client, cors, hold};
 use crate::config::{self, BackendId};
+use crate::fleet::Upstream;
 use crate::guard::Guard;
 use crate::headers::Headers;
 use crate::names::{Cause, Limit, Outcome, Verdict, header};
@@ -55,6 +56,20 @@ impl Exchange {
 
     pub fn note_facts(&mut self, env: &mut Env<'_>) {
         self.on_attempt(env, |attempt, cx| attempt.note_facts(cx));
+    }
+
+    pub fn note_whole_request(&mut self, env: &mut Env<'_>) {
+        self.on_attempt(env, Attempt::note_whole_request);
+    }
+
+    pub fn locate(&mut self, env: &mut Env<'_>, upstream: Option<Upstream<'_>>) {
+        self.on_attempt(env, |attempt, cx| attempt.locate(cx, upstream));
+        let backend = self.attempt.backend().and_then(|id| env.guard.fleet().backend(id));
+        if backend.is_some_and(|backend| backend.pool().is_ignored()) {
+            env.guard.warn_once("steering", |_| {
+                format!("routing.steer_replicas is set, but Envoy does not send calls to the replica in {}; it needs the stateful_session filter after this one", header::REPLICA)
+            });
+        }
     }
 
     pub fn correct_backend(&mut self, id: BackendId) {
@@ -124,6 +139,8 @@ impl Exchange {
         }
         let time_left = self.history.record().arrived + request.total() - env.now;
         let mut changes = forwarding::header_changes(request, backend, path, time_left);
+        let place = self.attempt.placement()?.place();
+        changes.extend(forwarding::steer(env.guard.fleet().backend(place.backend)?, place.replica));
         if request.head().has_start && !self.history.has_front_hop() {
             // A generated inner hop retries held resets by the call's age, and counts on the filter
             // to end that. After a reload to one attempt it cannot, so the age must not show.
@@ -165,6 +182,9 @@ impl Exchange {
     ) -> Option<Action> {
         let status = headers.number(":status").unwrap_or(502);
         self.notes.set_status(status);
+        if self.attempt.is_unlocated() {
+            self.locate(env, None);
+        }
         match (self.attempt.awaits_headers(), origin) {
             (true, Origin::Backend) => {}
             (true, Origin::Proxy(cause)) => return Some(self.fail_in_proxy(env, cause)),
@@ -214,7 +234,7 @@ impl Exchange {
         if answer.has_error_status() {
             return if must_go { self.release_error(env) } else { None };
         }
-        let goes = must_go || hold::has_begun(answer) || answer.is_final();
+        let goes = must_go || hold::has_begun(env.request, answer) || answer.is_final();
         if let (Some(fault), false) = (answer.fault(), answer.has_first_token()) {
             let fault = self.fail(env, fault);
             // The backend's own error passes unchanged, unless there is something better to say.
@@ -304,7 +324,8 @@ impl Exchange {
         let has_front_hop = self.history.has_front_hop();
         let fault = self.on_attempt(env, |attempt, cx| {
             attempt.abandon_if(cx, |attempt, cx| {
-                next_attempt::preview_retry(cx, attempt, has_front_hop) == Verdict::Failover
+                let verdict = next_attempt::preview_retry(cx, attempt, has_front_hop);
+                matches!(verdict, Verdict::Failover | Verdict::Sibling)
             })
         })?;
         self.expire(env, fault)
@@ -450,7 +471,9 @@ impl Exchange {
 
     fn advice(&self, env: &Env<'_>) -> Option<Advice> {
         let verdict = self.history.decision().map(|decision| decision.verdict);
-        env.gate.pass(|| Advice::after(&self.attempt, verdict, env.guard.config.mark_status))
+        env.gate.pass(|| {
+            Advice::after(env.request, &self.attempt, verdict, env.guard.config.mark_status)
+        })
     }
 
     fn labels<'a>(&self, env: &'a Env<'_>) -> Labels<'a> {

@@ -2,22 +2,41 @@
 
 use core::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
 use super::SMALL_BODY;
 use super::gate::Gate;
 use crate::client::Change;
-use crate::config::{self, Rule};
-use crate::fleet::Fleet;
+use crate::config::{self, Affinity, Rule};
+use crate::fleet::{Backend, Fleet};
 use crate::names::header;
 use crate::request::Request;
+use crate::store::keys::ReplicaKey;
 use crate::time::to_ms;
 
-/// Whether some rule that may yet match goes by the model, or would change the body.
+/// Whether some rule that may yet match goes by what the body says, or would change it.
 pub fn needs_body(request: &Request, fleet: &Fleet) -> bool {
     request.possible_rules().any(|rule| {
         rule.matches.model.is_some()
             || rule.max_output_tokens.is_some()
             || backends(request, rule, fleet).any(|backend| backend.model.is_some())
+            || goes_by_conversation(request, rule)
     })
+}
+
+fn goes_by_conversation(request: &Request, rule: &Rule) -> bool {
+    let routing = &rule.routing;
+    let has_equals = routing.steer_replicas || routing.prefer.len() > 1;
+    let needs_key = routing.affinity == Affinity::Prefix && request.conversation_name().is_none();
+    let has_state = request.head().endpoint.dialect.keeps_state() && !routing.shared_state;
+    (has_equals && needs_key) || (has_state && (has_equals || !routing.fallback.is_empty()))
+}
+
+/// The header by which Envoy's session filter sends a request to this replica.
+pub fn steer(backend: &Backend, replica: Option<ReplicaKey>) -> Option<Change> {
+    let address = backend.pool().replica(replica?)?.address();
+    Some(Change::Set(header::REPLICA, BASE64_STANDARD.encode(address)))
 }
 
 /// Whether it is better to wait for the body, and safe. An upload should not take up one of a limited
@@ -25,7 +44,9 @@ pub fn needs_body(request: &Request, fleet: &Fleet) -> bool {
 pub fn gains_by_body(request: &Request, fleet: &Fleet, buffer_limit: usize) -> bool {
     let has_slots = |rule: &Rule| {
         rule.admission.max_per_tenant.is_some()
-            || backends(request, rule, fleet).any(|backend| backend.max_concurrent.is_some())
+            || backends(request, rule, fleet).any(|backend| {
+                backend.max_concurrent.or(backend.max_concurrent_per_replica).is_some()
+            })
     };
     let routes = |rule: &Rule| !rule.routing.prefer.is_empty();
     let may_be_misrouted = request.is_llm_call().is_none() && request.possible_rules().any(routes);

@@ -119,20 +119,17 @@ impl History {
     pub fn add_failure(&mut self, now: Instant, next: &Next) {
         let (record, decision) = (&mut self.record, next.decision);
         self.decision = Some(decision);
-        for target in &next.targets {
-            let key = target.view.key;
-            if target.tried && !record.has_tried(key) {
-                record.tried.push(key.into());
-            }
-            if target.barred && !record.bars(key) {
-                record.barred.push(key.into());
+        for (known, new) in [(&mut record.tried, &next.tried), (&mut record.barred, &next.barred)] {
+            for key in new {
+                if !known.contains(key) {
+                    known.push(*key);
+                }
             }
         }
-        let chosen = next.targets.iter().find(|target| Some(target.view.id) == decision.next);
-        record.next = chosen.map(|target| target.view.key.into());
-        record.verdict = Some(decision.verdict);
-        record.not_before = now + decision.wait;
-        record.failed_over |= decision.verdict == Verdict::Failover;
+        let moves = matches!(decision.verdict, Verdict::Failover | Verdict::Sibling);
+        record.verdict = Some(if moves { Verdict::Failover } else { decision.verdict });
+        (record.next, record.not_before) = (next.key, now + decision.wait);
+        record.failed_over |= moves;
         if decision.verdict == Verdict::AwaitModel {
             self.note_model_wait(now);
         } else {

@@ -11,8 +11,12 @@ mod gate;
 mod history;
 mod input;
 mod next_attempt;
+mod state;
 
 pub use input::{Ending, Hold, Origin};
+pub use state::route_by_state;
+
+pub use crate::fleet::Upstream;
 
 use self::exchange::{Env, Exchange};
 use self::gate::Gate;
@@ -47,7 +51,9 @@ pub const SMALL_BODY: u64 = 28 << 10;
 ///    each chunk. The response is kept back until [`Action::Commit`] or [`Action::Reply`].
 /// 6. [`close`](Self::close), exactly once, at whichever step the stream ends.
 ///
-/// At any step, [`wake`](Self::wake) when [`Guard::poll`] names the call. `now` never goes back.
+/// At any step, [`wake`](Self::wake) when [`Guard::poll`] names the call. Before a wake and before
+/// steps 5 and 6, [`set_upstream`](Self::set_upstream) if it [`needs_upstream`](Self::needs_upstream)
+/// and Envoy has one. `now` never goes back.
 pub struct Call {
     request: Request,
     gate: Gate,
@@ -118,6 +124,15 @@ impl Call {
         self.request.set_route(id);
     }
 
+    /// Whether a backend has the request, and the call does not know which of its hosts.
+    pub fn needs_upstream(&self) -> bool {
+        self.attempt().is_unlocated()
+    }
+
+    pub fn set_upstream(&mut self, guard: &mut Guard, now: Instant, upstream: Upstream<'_>) {
+        self.on_exchange(guard, now, |exchange, env| exchange.locate(env, Some(upstream)));
+    }
+
     /// Reads more of the request's body, before or after dispatch.
     pub fn request_body(&mut self, guard: &mut Guard, now: Instant, chunk: &[u8], end: bool) {
         if !self.request.is_uploading() {
@@ -129,6 +144,7 @@ impl Call {
             self.read_facts(guard, now);
             if end {
                 self.request.end_body();
+                self.on_exchange(guard, now, Exchange::note_whole_request);
             }
             if self.attempt().awaits_headers() && !self.request.may_be_llm_call() {
                 self.on_exchange(guard, now, Exchange::stand_aside);
@@ -149,6 +165,9 @@ impl Call {
         }
         let complaint =
             if is_first { self.request.fix_destinations(&guard.config).err() } else { None };
+        if is_first {
+            state::pin(guard, &mut self.request);
+        }
         let action = self.on_exchange(guard, now, |exchange, env| {
             if !env.request.may_be_llm_call() {
                 exchange.stand_aside(env);

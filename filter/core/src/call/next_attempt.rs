@@ -4,19 +4,24 @@ use crate::attempt::Context;
 use crate::attempt::fault::Fault;
 use crate::attempt::life::Attempt;
 use crate::config::{BackendId, Retry};
-use crate::names::Verdict;
+use crate::names::{Cause, Verdict};
 use crate::policy::retry::{self, Case, Cure, Decision, Target};
 use crate::policy::routing::View;
+use crate::store::keys::Key;
 
-/// What is to follow, and the backends that were considered.
+/// What is to follow, and what the call must remember.
 pub struct Next {
     pub decision: Decision,
-    pub targets: Vec<Target>,
+    /// The key of the backend that the decision names.
+    pub key: Option<Key>,
+    /// The backend and the replica that have failed, and those that the call must not go to again.
+    pub tried: Vec<Key>,
+    pub barred: Vec<Key>,
 }
 
 impl From<Verdict> for Next {
     fn from(verdict: Verdict) -> Self {
-        Self { decision: verdict.into(), targets: Vec::new() }
+        Self { decision: verdict.into(), key: None, tried: Vec::new(), barred: Vec::new() }
     }
 }
 
@@ -48,6 +53,11 @@ pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms)
     if matches!(fault, Fault::TotalTimeout { .. }) {
         return (Verdict::DoesNotFit.into(), fault);
     }
+    // The backend goes on with a background call that it has taken, whatever becomes of the stream.
+    if cx.request.is_background() && !matches!(fault.cause(), Some(Cause::Refused | Cause::Loading))
+    {
+        return (Verdict::NotRetriable.into(), fault);
+    }
     let is_loading = fault.cure() == Cure::LoadedModel;
     let may_await_model = is_loading && !failed.has_outwaited_model(cx);
     let next = decide(cx, failed, fault.cure(), may_await_model, terms);
@@ -59,6 +69,9 @@ pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms)
 
 /// The verdict if the attempt missed its first token now, without drawing on the retry budget.
 pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: bool) -> Verdict {
+    if cx.request.is_background() {
+        return Verdict::NotRetriable;
+    }
     let terms = Terms { committed: false, has_front_hop, payment: Payment::Refused };
     decide(cx, attempt, Cure::FasterBackend, false, terms).decision.verdict
 }
@@ -72,8 +85,8 @@ fn decide(
 ) -> Next {
     let written = cx.request.rule().retry;
     let settings = if terms.has_front_hop { written } else { Retry { max_attempts: 1, ..written } };
-    let views = cx.fleet.survey(cx.now, cx.request);
-    let targets: Vec<_> = views.into_iter().filter_map(|it| target(cx, failed, cure, it)).collect();
+    let replica = failed.placement().and_then(|placement| placement.seat.replica).map(Key::from);
+    let targets = targets(cx, failed, cure, replica);
     let case = Case {
         cure,
         retry_after: failed.answer().and_then(|answer| answer.head().retry_after),
@@ -88,13 +101,58 @@ fn decide(
         Payment::Waived => true,
         Payment::Refused => false,
     };
-    Next { decision: retry::decide(&settings, &case, &targets, pay), targets }
+    let decision = retry::decide(&settings, &case, &targets, pay);
+    let keys = |holds: &dyn Fn(&Target) -> bool| {
+        targets.iter().filter(|it| holds(it)).map(|it| Key::from(it.view.key)).collect::<Vec<_>>()
+    };
+    let key = keys(&|it| Some(it.view.id) == decision.next).first().copied();
+    let has_sibling = targets.iter().any(|target| target.sibling && !target.barred);
+    let (mut tried, mut barred) =
+        (keys(&|it| it.same), keys(&|it| it.barred && !(it.same && has_sibling)));
+    tried.extend(replica);
+    barred.extend(replica.filter(|_| targets.iter().any(|target| target.same && target.barred)));
+    Next { decision, key, tried, barred }
 }
 
-fn target(cx: &mut Context<'_>, failed: &Attempt, cure: Cure, view: View) -> Option<Target> {
-    let has_slot = cx.fleet.has_slot(cx.now, view.id);
+/// A pool that has failed is two targets: its other replicas, and those that the call has tried.
+fn targets(
+    cx: &mut Context<'_>,
+    failed: &Attempt,
+    cure: Cure,
+    replica: Option<Key>,
+) -> Vec<Target> {
+    let tried: Vec<Key> = cx.past.tried.iter().copied().chain(replica).collect();
+    cx.fleet.refresh_slots();
+    let mut targets = Vec::new();
+    for mut view in cx.fleet.survey(cx.now, cx.request, &tried) {
+        let same = Some(view.id) == failed.backend();
+        if same && replica.is_some() && view.has_siblings {
+            let others_failed = cx.past.has_tried(view.key)
+                && (!view.is_steered || replica.is_some_and(|it| !cx.past.tried.contains(&it)));
+            let doubtful = view.has_open_failure || others_failed;
+            let sibling = target(cx, failed, cure, view, false);
+            targets.extend(sibling.map(|it| Target {
+                sibling: true,
+                doubtful,
+                tried: false,
+                ..it
+            }));
+            view = cx.fleet.view(cx.now, cx.request, view.id, &cx.past.barred).unwrap_or(view);
+        }
+        targets.extend(target(cx, failed, cure, view, same));
+    }
+    targets
+}
+
+fn target(
+    cx: &Context<'_>,
+    failed: &Attempt,
+    cure: Cure,
+    view: View,
+    same: bool,
+) -> Option<Target> {
+    let has_slot = cx.fleet.in_flight(cx.now, view.key.into()) < view.slots;
     let (backend, rule) = (cx.fleet.backend(view.id)?, cx.request.rule());
-    let same = Some(view.id) == failed.backend();
     let model_on = |id: Option<BackendId>| {
         id.and_then(|id| cx.fleet.backend(id)?.settings().model.as_deref()).or(cx.request.model())
     };
@@ -102,13 +160,18 @@ fn target(cx: &mut Context<'_>, failed: &Attempt, cure: Cure, view: View) -> Opt
         Cure::OtherModel => model_on(Some(view.id)) == model_on(failed.backend()),
         // Real servers finish an abandoned prefill, so a second would only wait behind it.
         Cure::FasterBackend => same,
-        _ => same && failed.answer().is_some_and(|answer| answer.head().declines_retry),
+        _ => {
+            Some(view.id) == failed.backend()
+                && failed.answer().is_some_and(|answer| answer.head().declines_retry)
+        }
     };
     let (health, estimate) = (backend.health_under(rule), cx.request.estimated_input());
     let own_first_token = backend.settings().first_token;
     Some(Target {
         view,
         same,
+        sibling: false,
+        doubtful: false,
         tried: same || cx.past.has_tried(view.key),
         barred: would_fail_again || cx.past.bars(view.key),
         has_slot,

@@ -2,6 +2,7 @@
 
 use crate::attempt::life::Attempt;
 use crate::names::{Outcome, Verdict, header};
+use crate::request::Request;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -13,6 +14,7 @@ pub enum Advice {
 
 impl Advice {
     pub fn after(
+        request: &Request,
         failed: &Attempt,
         verdict: Option<Verdict>,
         mark_status: Option<u16>,
@@ -24,6 +26,8 @@ impl Advice {
         }
         let futile = match (outcome, verdict) {
             (Outcome::TotalTimeout | Outcome::ModelLoadTimeout, _) => true,
+            // The backend may be at work on it still.
+            (Outcome::FirstTokenTimeout | Outcome::Truncated, _) if request.is_background() => true,
             _ if has_retry_after => false,
             (_, Some(Verdict::DoesNotFit | Verdict::BudgetExhausted | Verdict::NoBackend)) => true,
             // Where the filter cannot retry, the client's own retry is the only one there is.

@@ -38,8 +38,10 @@ pub fn due(request: &Request, since: Instant, answer: &Answer) -> Option<Instant
 }
 
 /// Whether a successful response has shown enough of itself to be let go.
-pub fn has_begun(answer: &Answer) -> bool {
+pub fn has_begun(request: &Request, answer: &Answer) -> bool {
     let may_be_error = answer.head().may_hide_error && answer.bytes() <= LONGEST_ERROR;
     // An answer in one piece has no first token to wait for.
-    answer.has_first_token() || (!answer.streams() && answer.bytes() > 0 && !may_be_error)
+    let is_whole = !answer.streams() && !may_be_error;
+    // A background call is never retried, and its client needs the id to come back with.
+    answer.has_first_token() || (answer.bytes() > 0 && (is_whole || request.is_background()))
 }

@@ -39,11 +39,16 @@ pub(crate) struct Client {
     seen: Seen,
 }
 
-/// The changes that keep a backend, LLM or not, from asking the front hop for a retry.
+/// The changes that keep a backend, LLM or not, from asking the front hop for a retry, and a
+/// replica's address from the client: Envoy's session filter adds that to responses.
 pub fn strip_mark(config: &Config, headers: &Headers) -> Vec<Change> {
-    let mark = headers.get(header::RETRY).map(|_| Change::Remove(header::RETRY));
+    let present =
+        [header::RETRY, header::REPLICA].into_iter().filter(|it| headers.get(it).is_some());
     let status = config.mark_status.filter(|&mark| headers.number(":status") == Some(mark));
-    mark.into_iter().chain(status.map(|_| Change::Set(":status", "502".into()))).collect()
+    present
+        .map(Change::Remove)
+        .chain(status.map(|_| Change::Set(":status", "502".into())))
+        .collect()
 }
 
 impl Client {

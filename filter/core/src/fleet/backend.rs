@@ -1,47 +1,33 @@
-//! One backend as a worker knows it: its settings, and its copy of the health that workers share.
+//! One backend as a worker knows it: its settings, its health as a whole, and its replicas.
+//!
+//! A backend with one host is judged as a whole. In a pool each replica is judged, and the whole
+//! keeps their baselines and averages, and the failures that reached no host.
 //!
 //! Anyone may read it. Only the fleet writes.
 
 use core::time::Duration;
-use std::sync::Arc;
 
-use super::health::{BackendHealth, Health, Limits, Loading, State};
-use super::report::{Report, SampleSource};
+use super::health::{Health, Limits, ServerHealth};
+use super::pool::Pool;
+use super::report::Report;
+use super::server::{Pending, Server, Setting, Viewpoint};
 use crate::config::{self, LoadSignal, Rule};
 use crate::names::Signal;
 use crate::policy::routing::View;
-use crate::store::keys::{BackendKey, RuleKey};
-use crate::store::{Namespace, Shared};
+use crate::store::Namespace;
+use crate::store::keys::{BackendKey, ReplicaKey, RuleKey};
+use crate::store::ledger::Load;
 use crate::time::{Instant, from_ms};
 
-/// What makes one request see a backend differently from another.
-#[derive(Clone, Copy, Default)]
-pub struct RequestView {
-    /// From 0 to 1: decides whether it is part of a returning backend's share.
-    pub share_draw: f64,
-    /// The caller's own CV limit.
-    pub max_cv: Option<f64>,
-    pub client: Option<u32>,
-}
-
-/// A report that has not been written to the shared health yet.
-struct Pending {
-    at: Instant,
-    rule: Arc<Rule>,
-    by: SampleSource,
-    report: Report,
-}
+/// A batch writes this many replicas' reports that only confirm their health. The others wait, so
+/// that a large pool costs no more than a small one.
+const ROUTINE_REPLICAS_PER_BATCH: usize = 8;
 
 pub struct Backend {
     settings: config::Backend,
     key: BackendKey,
-    health: Shared<BackendHealth>,
-    pending: Vec<Pending>,
-}
-
-fn limits<'a>(settings: &config::Backend, rule: &'a Rule) -> Limits<'a> {
-    let max_cv = settings.max_observed_cv.unwrap_or(rule.routing.max_observed_cv);
-    Limits { routing: &rule.routing, max_cv }
+    whole: Server,
+    pool: Pool,
 }
 
 impl Backend {
@@ -53,28 +39,43 @@ impl Backend {
         self.key
     }
 
-    pub fn slots(&self) -> u32 {
-        self.settings.max_concurrent.unwrap_or(u32::MAX)
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// A replica, or with none the backend as a whole. `None` for a replica that has been forgotten.
+    pub fn server(&self, replica: Option<ReplicaKey>) -> Option<&Server> {
+        replica.map_or(Some(&self.whole), |replica| self.pool.server(replica))
+    }
+
+    /// What a replica's health is judged beside.
+    pub fn setting(&self) -> Setting<'_> {
+        Setting { backend: &self.settings, pool: self.whole.health() }
     }
 
     /// `None` until the rule has used this backend.
     pub fn health_under(&self, rule: &Rule) -> Option<&Health> {
-        self.health.copy().rule(RuleKey::of(&rule.name))
+        self.whole.health_under(rule)
     }
 
     /// Whether it has been idle for so long that it may have to load its model first.
-    pub fn is_cold(&self, now: Instant) -> bool {
-        self.health.copy().is_cold(now, self.settings.cold_after)
+    pub fn is_cold(&self, now: Instant, replica: Option<ReplicaKey>) -> bool {
+        let (health, after) =
+            (self.server(replica).and_then(Server::health), self.settings.cold_after);
+        health.map_or(after.is_some(), |health| health.is_cold(now, after))
     }
 
-    /// When it began to load its model, if it is still at it.
+    /// When it began to load its model, if it is still at it. A pool is when all its replicas are.
     pub fn loading_since(&self, now: Instant) -> Option<Instant> {
-        self.loading(now).map(|loading| loading.since())
+        let since = |server: &Server| Some(server.loading(now)?.since());
+        let mut replicas = self.pool.present().map(|replica| since(replica.server()));
+        since(&self.whole)
+            .or_else(|| replicas.try_fold(None, |latest, it| Some(latest.max(Some(it?))))?)
     }
 
     /// An estimate of input tokens, corrected by what this backend has reported.
     pub fn input_tokens(&self, estimate: u64) -> u64 {
-        self.health.copy().correct(estimate)
+        self.whole.health().map_or(estimate, |health| health.correct(estimate))
     }
 
     /// The longest wait for a first token that shows no load, if that is known and matters.
@@ -82,122 +83,140 @@ impl Backend {
         if !rule.routing.uses(LoadSignal::FirstToken) {
             return None;
         }
-        let timing = self.health_under(rule)?.timing();
-        let (_, latest) = timing.first_token_bounds(limits(&self.settings, rule), input_tokens)?;
-        Some(from_ms(latest))
+        let (timing, limits) =
+            (self.health_under(rule)?.timing(), Limits::new(&self.settings, &rule.routing));
+        Some(from_ms(timing.first_token_bounds(limits, input_tokens)?.1))
     }
 
     /// The backend as last read.
-    pub fn view(&self, now: Instant, rule: &Rule, request: RequestView) -> View {
-        let RequestView { share_draw, max_cv, client } = request;
-        let (mut view, interval) =
-            (View { key: self.key, ..View::default() }, rule.routing.probe_interval);
-        if let Some(health) = self.health_under(rule) {
-            let timing = health.recent_timing(now);
-            let in_share = share_draw < health.share(now, interval);
-            view.trouble = match health.state() {
-                State::Loaded { signal, .. } | State::Returning { signal, .. } if !in_share => {
-                    Some(signal)
-                }
-                _ => None,
-            };
-            view.returning = health.share(now, interval) < 1.0;
-            view.probe_is_due = health.probe_is_due(now, interval);
-            if let Some((limit, cv)) = max_cv.zip(timing.and_then(|timing| timing.settled_cv()))
-                && matches!(view.trouble, None | Some(Signal::Cv))
-            {
-                view.trouble = (cv > limit).then_some(Signal::Cv);
-                view.probe_is_due &= cv > limit;
-            }
-            view.paused_for = health.paused_for(now, client);
-            if !view.paused_for.is_zero() && view.trouble != Some(Signal::Failures) {
-                view.trouble = Some(Signal::Throttled);
-            }
-            view.excess = health.timing().excess(limits(&self.settings, rule));
-            view.typical_answer_ms = timing.and_then(|timing| timing.typical_answer_ms());
-            view.first_token_ms = timing.and_then(|timing| timing.first_token_ms());
-        }
-        if let Some(loading) = self.loading(now) {
-            view.trouble = Some(Signal::Loading);
-            view.load_expired = now - loading.since() >= rule.deadlines.model_load;
-            view.poll_is_due = loading.poll_is_due(now);
-            view.probe_is_due = loading.unpolled_for(now) >= interval;
-        }
-        if self.settings.drain {
+    pub fn view(&self, from: &Viewpoint<'_>, load: Load<'_>) -> View {
+        let whole = self.whole.view(self.setting(), from);
+        let mut view = self.pool.view(self.setting(), from, whole, load);
+        let most = self.settings.max_concurrent.unwrap_or(u32::MAX);
+        (view.slots, view.spare_slots) = (view.slots.min(most), view.spare_slots.min(most));
+        // What it has made exists nowhere else, so draining it lets those conversations finish.
+        if self.settings.drain && !from.is_pinned {
             view.trouble = Some(Signal::Drained);
         }
-        view
+        View { key: self.key, ..view }
     }
+}
 
-    fn loading(&self, now: Instant) -> Option<Loading> {
-        self.health.copy().loading().filter(|loading| loading.is_current(now))
-    }
-
+/// What the fleet changes.
+impl Backend {
     pub(super) fn new(namespace: &Namespace, settings: config::Backend) -> Self {
-        let health = namespace.value(&format!("health/{}", settings.name));
-        Self { key: BackendKey::of(&settings.name), health, settings, pending: Vec::new() }
+        let name = &settings.name;
+        let health = namespace.value(&format!("health/{name}"));
+        Self {
+            key: BackendKey::of(name),
+            whole: Server::new(format!("backend {name}"), None, health),
+            pool: Pool::new(namespace, name),
+            settings,
+        }
     }
 
-    pub(super) fn refresh(&mut self) {
-        self.health.refresh();
+    /// The pool, and what its replicas are judged beside.
+    pub(super) fn pool_mut(&mut self) -> (&mut Pool, Setting<'_>) {
+        (&mut self.pool, Setting { backend: &self.settings, pool: self.whole.health() })
+    }
+
+    /// Reads what a request needs. A backend that is not known as a pool is only asked whether it
+    /// has become one if `may_be_pool`.
+    pub(super) fn refresh(&mut self, now: Instant, may_be_pool: bool) {
+        self.whole.refresh();
+        if self.pool.is_pool() || may_be_pool {
+            self.pool.refresh(now);
+        }
+    }
+
+    /// Writes what this worker knows of one server, and reads what the others do.
+    pub(super) fn catch_up(&mut self, replica: Option<ReplicaKey>) {
+        if self.server(replica).is_some_and(Server::has_pending) {
+            self.write(replica, &mut |_| ());
+        } else if let Some(replica) = replica {
+            self.pool.refresh_replica(replica);
+        } else {
+            self.whole.refresh();
+        }
+    }
+
+    pub(super) fn catch_up_with_replicas(&mut self) {
+        self.write_replicas(usize::MAX);
+        self.pool.refresh_all();
     }
 
     /// Keeps a report for the next write. Says whether it may change where the next request goes.
-    pub(super) fn add_report(
+    pub(super) fn add_report(&mut self, replica: Option<ReplicaKey>, pending: Pending) -> bool {
+        let (pool, setting) = self.pool_mut();
+        // Envoy may send the next call to the same host, unless it is told otherwise.
+        let pauses_all =
+            matches!(pending.report, Report::Throttled(_)) && !pending.rule.routing.steer_replicas;
+        match replica {
+            Some(replica) if !pauses_all => pool.add_report(setting, replica, pending),
+            _ => self.whole.add_report(Setting { backend: &self.settings, pool: None }, pending),
+        }
+    }
+
+    /// Writes the reports that matter now, or with `batch` the others too. Says whether any are left.
+    pub(super) fn publish(&mut self, batch: bool) -> bool {
+        self.write_replicas(if batch { ROUTINE_REPLICAS_PER_BATCH } else { 0 });
+        if batch {
+            self.pool.write_conversations();
+        }
+        self.pool.has_unwritten()
+    }
+
+    pub(super) fn set_loading(
         &mut self,
-        at: Instant,
-        rule: &Arc<Rule>,
-        by: SampleSource,
-        report: Report,
+        now: Instant,
+        replica: Option<ReplicaKey>,
+        is_loading: bool,
+    ) {
+        let health = self.server(replica).and_then(Server::health);
+        if is_loading || health.is_some_and(|health| health.loading().is_some()) {
+            self.write(replica, &mut |health| health.set_loading(now, is_loading));
+        }
+    }
+
+    pub(super) fn take_probe(
+        &mut self,
+        now: Instant,
+        replica: Option<ReplicaKey>,
+        rule: &Rule,
+        at_most: Duration,
     ) -> bool {
-        self.pending.push(Pending { at, rule: rule.clone(), by, report });
-        let is_routine = |health: &Health| health.is_routine(limits(&self.settings, rule), report);
-        self.settings.cold_after.is_some() || !self.health_under(rule).is_some_and(is_routine)
-    }
-
-    pub(super) fn publish(&mut self) {
-        if !self.pending.is_empty() {
-            self.write(&mut |_| ());
+        let (key, interval, mut taken) =
+            (RuleKey::of(&rule.name), rule.routing.probe_interval, false);
+        self.write(replica, &mut |health| taken = health.take_probe(now, key, interval, at_most));
+        if taken && replica.is_some() {
+            self.pool.note_probe();
         }
-    }
-
-    pub(super) fn set_loading(&mut self, now: Instant, is_loading: bool) {
-        if is_loading || self.health.copy().loading().is_some() {
-            self.write(&mut |health| health.set_loading(now, is_loading));
-        }
-    }
-
-    pub(super) fn take_probe(&mut self, now: Instant, rule: &Rule) -> bool {
-        let (key, mut taken) = (RuleKey::of(&rule.name), false);
-        self.write(&mut |health| taken = health.take_probe(now, key, rule.routing.probe_interval));
         taken
     }
 
-    /// Writes the pending reports and one more change, and logs each change of state.
-    fn write(&mut self, change: &mut dyn FnMut(&mut BackendHealth)) {
-        let (settings, pending) = (&self.settings, core::mem::take(&mut self.pending));
-        let news = self.health.update(|all| {
-            let (mut news, was_loading) = (Vec::new(), all.loading().is_some());
-            for &Pending { at, ref rule, by, report } in &pending {
-                all.add_report(at, report);
-                let limits = limits(settings, rule);
-                let changed = all.with_rule(RuleKey::of(&rule.name), |health| {
-                    let before = health.standing(at);
-                    health.add_report(at, limits, by, report);
-                    (health.standing(at) != before).then(|| health.describe(at, limits))
-                });
-                news.extend(changed.map(|state| format!("(rule {}) is {state}", rule.name)));
+    /// Writes the urgent reports, those of this many other replicas, and the whole backend's.
+    fn write_replicas(&mut self, routine: usize) {
+        for replica in self.pool.take_unwritten(routine) {
+            self.write(Some(replica), &mut |_| ());
+        }
+        if self.whole.has_pending() {
+            self.write(None, &mut |_| ());
+        }
+    }
+
+    fn write(&mut self, replica: Option<ReplicaKey>, change: &mut dyn FnMut(&mut ServerHealth)) {
+        let Some(replica) = replica else {
+            self.whole.write(Setting { backend: &self.settings, pool: None }, change);
+            return;
+        };
+        let (pool, setting) = self.pool_mut();
+        let written = pool.write(setting, replica, change);
+        self.whole.add_from_replica(written.for_pool);
+        // One replica that stays slow is worse than its siblings. If all do, the model has changed.
+        for rule in written.outgrown {
+            if !self.pool.has_healthy_replica(rule) {
+                self.write(None, &mut |health| health.forget_baselines(rule));
             }
-            change(all);
-            match (was_loading, all.loading().is_some()) {
-                (false, true) => news.push("is loading its model".into()),
-                (true, false) => news.push("is no longer loading".into()),
-                _ => {}
-            }
-            news
-        });
-        for line in news {
-            log::warn!("tokenclock: backend {} {line}", settings.name);
         }
     }
 }

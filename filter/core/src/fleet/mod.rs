@@ -1,33 +1,50 @@
-//! The backends: their health, their slots, and whether they are loading a model.
+//! The backends and their replicas: their health, their slots, and whether they are loading a model.
 //!
 //! An attempt looks at the fleet with [`Fleet::survey`] and [`Fleet::backend`]. It changes it only
-//! by taking something ([`Fleet::take_probe`], [`Fleet::claim`], [`Fleet::spend_retry`]), giving it
-//! back ([`Fleet::release`]), or telling what it saw ([`Fleet::report`], [`Fleet::set_loading`]).
+//! by taking something (a probe, a slot, a seat on a replica, a retry), giving it back
+//! ([`Fleet::release`]), or telling what it saw ([`Fleet::locate`], [`Fleet::report`]).
 
 mod backend;
 pub mod health;
+mod pool;
 pub mod report;
 mod roster;
+mod server;
 
-pub use backend::{Backend, RequestView};
+pub use backend::Backend;
+pub use pool::{Replica, Seat, Upstream};
+pub use server::Viewpoint;
 
 use core::time::Duration;
 use std::sync::Arc;
 
+use self::pool::{Turn, Wish};
 use self::report::{Report, SampleSource};
 use self::roster::Roster;
-use crate::config::{BackendId, Config, Rule};
+use self::server::Pending;
+use crate::config::{Affinity, BackendId, Config, Rule};
+use crate::names::ReplicaChoice;
 use crate::policy::routing::{self, View};
 use crate::request::Request;
 use crate::store::Namespace;
-use crate::store::keys::Key;
+use crate::store::keys::{Key, ReplicaKey};
 use crate::store::ledger::{Admitted, Claim, Ledger, QueueLimits, Slot};
+use crate::store::makers::{self, Maker};
 use crate::time::Instant;
+use crate::wire::StateId;
 
 /// How often a worker with waiters looks for slots that other workers have given back.
 pub const QUEUE_POLL: Duration = Duration::from_millis(5);
 
+/// A replica, or a backend as a whole.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub backend: BackendId,
+    pub replica: Option<ReplicaKey>,
+}
+
 pub struct Fleet {
+    namespace: Namespace,
     backends: Roster,
     ledger: Ledger,
     /// When to look for slots for this worker's waiters.
@@ -36,6 +53,28 @@ pub struct Fleet {
     batch_began: Option<Instant>,
     /// A pending report may change where the next request goes.
     has_news: bool,
+}
+
+/// How a request sees the fleet. It `avoids` the replicas with these keys.
+fn viewpoint<'a>(now: Instant, request: &'a Request, avoids: &'a [Key]) -> Viewpoint<'a> {
+    let to = request.destinations();
+    Viewpoint {
+        now,
+        rule: request.rule(),
+        share_draw: request.share_draw(),
+        max_cv: to.max_cv(),
+        client: Some(request.head().client),
+        shows_gaps: request.may_show_gaps(),
+        avoids,
+        is_pinned: to.is_pinned(),
+        maker: to.maker(),
+    }
+}
+
+fn turn(request: &Request) -> Option<Turn<'_>> {
+    let (prefixes, is_named) = request.prefixes();
+    let turn = Turn { prefixes, is_named, input_tokens: request.estimated_input() };
+    (request.rule().routing.affinity == Affinity::Prefix).then_some(turn)
 }
 
 /// What attempts use.
@@ -55,34 +94,154 @@ impl Fleet {
 
     /// The backends that a request may use, as they are now: the preferred ones, then the fallbacks
     /// in their rank.
-    pub fn survey(&mut self, now: Instant, request: &Request) -> Vec<View> {
+    pub fn survey(&mut self, now: Instant, request: &Request, avoids: &[Key]) -> Vec<View> {
         let to = request.destinations();
         let own_route = if to.are_routed() { None } else { request.route() };
-        let seen_by = RequestView {
-            share_draw: request.share_draw(),
-            max_cv: to.max_cv(),
-            client: Some(request.head().client),
-        };
-        let view = |id| {
-            let backend: &mut Backend = self.backends.all_mut().get_mut(id)?;
-            backend.refresh();
-            let view = backend.view(now, request.rule(), seen_by);
-            Some(View { id, preferred: !to.is_fallback(id), ..view })
-        };
+        let view = |id| self.view(now, request, id, avoids);
         let mut views: Vec<View> = to.all().chain(own_route).filter_map(view).collect();
         routing::rank_fallbacks(&mut views);
         views
     }
 
-    /// Whether the backend has a free slot at this moment.
-    pub fn has_slot(&mut self, now: Instant, id: BackendId) -> bool {
-        self.ledger.refresh();
-        self.backend(id).is_some_and(|backend| self.in_flight(now, backend) < backend.slots())
+    pub fn view(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        id: BackendId,
+        avoids: &[Key],
+    ) -> Option<View> {
+        let backend = self.backends.all_mut().get_mut(id)?;
+        let counts_replicas = backend.settings().max_concurrent_per_replica.is_some();
+        let needs_size = counts_replicas || request.rule().routing.steer_replicas;
+        backend.refresh(now, needs_size && backend.pool().hosts().is_none());
+        if counts_replicas {
+            self.ledger.refresh();
+        }
+        let view =
+            backend.view(&viewpoint(now, request, avoids), &|key| self.ledger.in_flight(now, key));
+        Some(View { id, preferred: !request.destinations().is_fallback(id), ..view })
     }
 
-    /// Takes the turn to test a backend, unless another request has.
-    pub fn take_probe(&mut self, now: Instant, id: BackendId, rule: &Rule) -> bool {
-        self.backends.all_mut().get_mut(id).is_some_and(|backend| backend.take_probe(now, rule))
+    /// Reads the slots in use, for [`Self::in_flight`].
+    pub fn refresh_slots(&mut self) {
+        self.ledger.refresh();
+    }
+
+    /// The slots in use on a backend or a replica, as last read.
+    pub fn in_flight(&self, now: Instant, key: Key) -> u32 {
+        self.ledger.in_flight(now, key)
+    }
+
+    /// Takes the turn to test a troubled backend, unless another request has.
+    pub fn take_probe(&mut self, now: Instant, request: &Request, view: &View) -> Option<Place> {
+        let backend = self.backend(view.id)?;
+        let replica = match view.by_replicas {
+            true => Some(
+                backend.pool().due_for_probe(backend.setting(), &viewpoint(now, request, &[]))?,
+            ),
+            false => None,
+        };
+        self.take_turn(now, request, Place { backend: view.id, replica })
+    }
+
+    /// Counts a new call in a pool that serves, and takes the turn to test a troubled replica if one is due.
+    pub fn take_replica_probe(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        id: BackendId,
+    ) -> Option<Place> {
+        let (pool, setting) = self.backends.all_mut().get_mut(id)?.pool_mut();
+        let load = |key| self.ledger.in_flight(now, key);
+        let replica = pool.due_for_test(setting, &viewpoint(now, request, &[]), &load)?;
+        self.take_turn(now, request, Place { backend: id, replica: Some(replica) })
+    }
+
+    fn take_turn(&mut self, now: Instant, request: &Request, place: Place) -> Option<Place> {
+        let (backend, rule) = (self.backends.all_mut().get_mut(place.backend)?, request.rule());
+        let first_token = rule
+            .deadlines
+            .first_token_for(request.estimated_input(), backend.settings().first_token);
+        let at_most = first_token.saturating_add(rule.deadlines.stall);
+        backend.take_probe(now, place.replica, rule, at_most).then_some(place)
+    }
+
+    /// Chooses the replica for a slot that a request has on this backend, which is the one in `to` for
+    /// a probe. There is no seat if no replica has room after all, unless it `must` have one.
+    pub fn seat(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        avoids: &[Key],
+        to: Place,
+        slot: &mut Slot,
+        must: bool,
+    ) -> Option<Seat> {
+        let (pool, setting) = self.backends.all_mut().get_mut(to.backend)?.pool_mut();
+        if !pool.is_pool() {
+            let may_be_pool = request.rule().routing.steer_replicas && pool.hosts().is_none();
+            return Some(Seat::unsteered(if may_be_pool {
+                ReplicaChoice::Discovery
+            } else {
+                ReplicaChoice::Envoy
+            }));
+        }
+        let slots = setting.backend.max_concurrent_per_replica.unwrap_or(u32::MAX);
+        let wish =
+            Wish { turn: turn(request), probe: to.replica, is_retry: !avoids.is_empty(), slots };
+        let plan = pool.plan(setting, &viewpoint(now, request, avoids), &wish);
+        let mut seat = plan.unsteered();
+        if seat.is_none() {
+            let backend = slot.backend;
+            *slot = self.ledger.seat(now, *slot, &mut |load| {
+                seat = plan.seat(load(backend) + 1, load, must);
+                seat?.replica.map(Into::into)
+            });
+        }
+        pool.steering_mut().settle(&plan, wish.turn, seat?);
+        seat
+    }
+
+    /// Takes in Envoy's word on where an attempt is that was meant for this seat. Gives its real seat.
+    pub fn locate(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        id: BackendId,
+        meant: Seat,
+        upstream: Option<Upstream<'_>>,
+    ) -> Seat {
+        let Some(backend) = self.backends.all_mut().get_mut(id) else { return meant };
+        backend.pool_mut().0.locate(now, upstream, meant, turn(request))
+    }
+
+    pub fn move_slot(&mut self, now: Instant, slot: Slot, replica: Option<ReplicaKey>) -> Slot {
+        self.ledger.seat(now, slot, &mut |_| replica.map(Into::into))
+    }
+
+    /// Notes that a server has made something which later calls may refer to.
+    pub fn note_made(&self, place: Place, id: StateId) {
+        if let Some(backend) = self.backend(place.backend) {
+            makers::remember(
+                &self.namespace,
+                id,
+                Maker { backend: backend.key(), replica: place.replica },
+            );
+        }
+    }
+
+    /// How much of a stream's wait since it `asked` has gone to the prompts before it.
+    pub fn prompts_ahead_ms(
+        &mut self,
+        now: Instant,
+        place: Place,
+        stream: u32,
+        asked: Instant,
+    ) -> f64 {
+        let Some(backend) = self.backends.all_mut().get_mut(place.backend) else { return 0.0 };
+        backend.catch_up(place.replica);
+        let health = backend.server(place.replica).and_then(|server| server.health());
+        health.map_or(0.0, |health| health.prompts_ahead_ms(stream, asked, now))
     }
 
     /// Asks for a slot, or changes what a waiter asks for. A `new_call` earns retry budget.
@@ -130,32 +289,36 @@ impl Fleet {
         self.ledger.take_back(now, slot);
     }
 
-    /// Adds to a backend's health under a rule. It shows after the next [`Self::publish`].
+    /// Adds to a server's health under a rule. It shows after the next [`Self::publish`].
     pub fn report(
         &mut self,
         now: Instant,
-        id: BackendId,
+        place: Place,
         rule: &Arc<Rule>,
         by: SampleSource,
         report: Report,
     ) {
-        if let Some(backend) = self.backends.all_mut().get_mut(id) {
-            self.has_news |= backend.add_report(now, rule, by, report);
+        if let Some(backend) = self.backends.all_mut().get_mut(place.backend) {
+            let pending = Pending { at: now, rule: rule.clone(), by, report, witness: None };
+            self.has_news |= backend.add_report(place.replica, pending);
             self.batch_began.get_or_insert(now);
         }
     }
 
-    /// Starts or stops a backend's loading clock.
-    pub fn set_loading(&mut self, now: Instant, id: BackendId, is_loading: bool) {
-        if let Some(backend) = self.backends.all_mut().get_mut(id) {
-            backend.set_loading(now, is_loading);
+    /// Starts or stops a server's loading clock.
+    pub fn set_loading(&mut self, now: Instant, place: Place, is_loading: bool) {
+        if let Some(backend) = self.backends.all_mut().get_mut(place.backend) {
+            backend.set_loading(now, place.replica, is_loading);
+            if place.replica.is_some() {
+                backend.set_loading(now, None, false);
+            }
         }
     }
 
     /// Writes the pending reports, for all workers to see.
     pub fn publish(&mut self) {
         self.has_news = false;
-        self.backends.all_mut().iter_mut().for_each(Backend::publish);
+        self.backends.all_mut().iter_mut().for_each(|backend| _ = backend.publish(false));
     }
 
     /// As [`Self::publish`], unless the reports only confirm that healthy backends are healthy.
@@ -171,6 +334,7 @@ impl Fleet {
     /// `owner` is unique to this worker's instance of the configuration.
     pub fn new(namespace: &Namespace, config: &Config, owner: u64) -> Self {
         Self {
+            namespace: namespace.clone(),
             backends: Roster::new(namespace, config),
             ledger: Ledger::new(namespace, owner),
             queue_poll: None,
@@ -183,9 +347,10 @@ impl Fleet {
         self.batch_began
     }
 
-    pub fn write_batch(&mut self) {
-        self.batch_began = None;
-        self.publish();
+    pub fn write_batch(&mut self, now: Instant) {
+        let backends = self.backends.all_mut().iter_mut();
+        let some_are_left = backends.map(|it| it.publish(true)).filter(|left| *left).count() > 0;
+        (self.batch_began, self.has_news) = (some_are_left.then_some(now), false);
     }
 
     pub fn renew_lease(&mut self, now: Instant) {
@@ -207,18 +372,19 @@ impl Fleet {
         started
     }
 
-    /// Reads what all workers know, for the three methods below.
-    pub fn refresh(&mut self) {
-        self.backends.refresh();
+    /// Reads what all workers know, but for the figures of healthy replicas.
+    pub fn refresh(&mut self, now: Instant) {
+        self.backends.refresh(now);
         self.ledger.refresh();
+    }
+
+    /// Reads those too.
+    pub fn refresh_replicas(&mut self) {
+        self.backends.all_mut().iter_mut().for_each(Backend::catch_up_with_replicas);
     }
 
     pub fn backends(&self) -> &[Backend] {
         self.backends.all()
-    }
-
-    pub fn in_flight(&self, now: Instant, backend: &Backend) -> u32 {
-        self.ledger.in_flight(now, backend.key().into())
     }
 
     pub fn queued(&self, now: Instant) -> u32 {

@@ -3,6 +3,7 @@
 use super::backend::Backend;
 use crate::config::{self, BackendId, Config, is_name};
 use crate::store::{Namespace, Shared};
+use crate::time::Instant;
 
 /// Clusters beyond this many share one name: metrics and shared keys can never be deleted.
 const MOST_CLUSTERS: usize = 256;
@@ -55,13 +56,13 @@ impl Roster {
     }
 
     /// Reads what all workers know, the clusters that only others have met included.
-    pub fn refresh(&mut self) {
+    pub fn refresh(&mut self, now: Instant) {
         if self.clusters.refresh() {
             for name in self.clusters.copy().clone() {
                 self.add(&name);
             }
         }
-        self.all.iter_mut().for_each(Backend::refresh);
+        self.all.iter_mut().for_each(|backend| backend.refresh(now, true));
     }
 
     fn named(&self, name: &str) -> Option<BackendId> {

@@ -98,12 +98,12 @@ impl Guard {
     pub fn poll(&mut self, now: Instant) -> Option<(u32, Wake)> {
         let due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         if due(self.batch_due()) {
-            self.write_batch();
+            self.write_batch(now);
         }
         if due(self.upkeep) {
             self.upkeep = Some(now + UPKEEP);
             self.fleet.renew_lease(now);
-            let status = self.status(now);
+            let status = self.outline(now);
             self.metrics.set_gauges(&status, false);
         }
         if let Some((call, slot)) = self.fleet.next_slot(now) {
@@ -120,8 +120,15 @@ impl Guard {
     }
 
     pub fn status(&mut self, now: Instant) -> Status {
-        self.write_batch();
-        self.fleet.refresh();
+        self.fleet.refresh(now);
+        self.fleet.refresh_replicas();
+        self.outline(now)
+    }
+
+    /// The status, in which the figures of healthy replicas may be old.
+    fn outline(&mut self, now: Instant) -> Status {
+        self.write_batch(now);
+        self.fleet.refresh(now);
         telemetry::fleet::status(&self.fleet, &self.config, now)
     }
 
@@ -212,8 +219,8 @@ impl Guard {
         }
     }
 
-    fn write_batch(&mut self) {
-        self.fleet.write_batch();
+    fn write_batch(&mut self, now: Instant) {
+        self.fleet.write_batch(now);
         self.count_due = None;
         for record in self.uncounted.drain(..) {
             let backend = record.backend.and_then(|id| self.fleet.backend(id));

@@ -3,9 +3,10 @@
 //! A blind retry doubles the load on a server that is struggling already. So a retry must be able
 //! to cure the fault, fit the time that is left, and be within the limits.
 
+use core::cmp::Reverse;
 use core::time::Duration;
 
-use super::routing::View;
+use super::routing::{Rank, View};
 use crate::config::{BackendId, Retry};
 use crate::names::{Signal, Verdict};
 use crate::time::from_ms;
@@ -32,8 +33,12 @@ pub enum Cure {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Target {
     pub view: View,
-    /// It is the backend that has just failed.
+    /// It is the backend that has just failed. In a pool, that stands for the replicas that were tried.
     pub same: bool,
+    /// It stands for that pool's other replicas.
+    pub sibling: bool,
+    /// They may well fail too: others have, or the retry cannot be kept from the one that did.
+    pub doubtful: bool,
     pub tried: bool,
     /// This call must not go there: it missed the first token, or has too short a context.
     pub barred: bool,
@@ -107,7 +112,9 @@ fn retry_now(
     }
     let with_rank = |target| Some((rank(rule, case, target)?, target));
     let mut ranked: Vec<_> = targets.iter().filter_map(with_rank).collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
+    let last_served =
+        |target: &Target| target.view.last_served.filter(|_| target.view.rank() == Rank::Dead);
+    ranked.sort_by_key(|(rank, target)| (*rank, Reverse(last_served(target))));
     if ranked.is_empty() {
         return Verdict::NoBackend.into();
     }
@@ -132,7 +139,11 @@ fn retry_now(
     if !exempt && !pay() {
         return Verdict::BudgetExhausted.into();
     }
-    let verdict = if target.same { Verdict::SameBackend } else { Verdict::Failover };
+    let verdict = match (target.same, target.sibling) {
+        (true, _) => Verdict::SameBackend,
+        (_, true) => Verdict::Sibling,
+        _ => Verdict::Failover,
+    };
     Decision { verdict, next: Some(target.view.id), wait }
 }
 
@@ -148,13 +159,19 @@ fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
     {
         return None;
     }
-    let failing = view.trouble == Some(Signal::Failures);
+    let failing = view.rank() == Rank::Dead;
+    // The last attempt is not spent on a doubtful sibling while a healthy backend could serve it.
+    let is_last = case.failed + 1 >= rule.max_attempts;
+    let is_good_sibling = target.sibling && view.trouble.is_none() && !(target.doubtful && is_last);
     Some(match (target.same, target.tried) {
         // Waiting for the model is better than a backend that is known to fail.
         _ if failing && case.may_await_model => return None,
         _ if failing => 6 + u8::from(target.same),
+        _ if is_good_sibling && target.has_slot => 0,
         (true, _) if rule.same_backend_first && case.failed == 1 => 0,
-        (false, false) if view.trouble.is_none() => 1 + u8::from(!target.has_slot),
+        (false, false) if view.trouble.is_none() => {
+            1 + u8::from(target.sibling || !target.has_slot)
+        }
         (false, false) if view.is_slow() => 3,
         (true, _) => 4,
         (false, _) => 5,

@@ -1,23 +1,33 @@
 //! Ranks backends for an attempt. Health alone refuses nothing: some backend always serves.
 
+use core::cmp::{Ordering, Reverse};
 use core::time::Duration;
 
+use super::replicas;
 use crate::config::BackendId;
 use crate::names::{Choice, Signal};
 use crate::store::calls::CallRecord;
 use crate::store::keys::BackendKey;
+use crate::time::Instant;
 
-/// A backend as one request sees it now.
-#[derive(Clone, Copy, Debug, Default)]
+/// A backend, or one of its replicas, as one request sees it now.
+#[derive(Clone, Copy, Debug)]
 pub struct View {
     pub id: BackendId,
     pub key: BackendKey,
     pub preferred: bool,
     /// Why it should not get this request. `None` is healthy.
     pub trouble: Option<Signal>,
-    /// It is on its way back, and this request is part of its share.
-    pub returning: bool,
+    /// The share of its traffic that it gets.
+    pub share: f64,
+    /// No first token has come since their absence made it loaded.
+    pub is_silent: bool,
+    /// It has failed since its last success. For a pool: all its healthy replicas have.
+    pub has_open_failure: bool,
+    pub last_served: Option<Instant>,
     pub probe_is_due: bool,
+    /// Its last probe was good, or the next is long overdue.
+    pub probe_is_pressing: bool,
     pub paused_for: Duration,
     /// It has been loading for longer than `model_load`.
     pub load_expired: bool,
@@ -28,12 +38,86 @@ pub struct View {
     /// Recent figures: how long a short answer takes, and the first token.
     pub typical_answer_ms: Option<f64>,
     pub first_token_ms: Option<f64>,
+    /// How many slots may be in use for this request to get one: with the replicas that it would
+    /// choose, and with the slow ones too.
+    pub slots: u32,
+    pub spare_slots: u32,
+    /// Its slots follow its number of hosts, which its first attempt is about to show.
+    pub awaits_size: bool,
+    /// It is a pool, and has replicas that the request has not tried.
+    pub has_siblings: bool,
+    pub is_steered: bool,
+    /// Its trouble is that of its replicas.
+    pub by_replicas: bool,
+}
+
+/// Healthy, and with no limit on slots.
+impl Default for View {
+    fn default() -> Self {
+        Self {
+            id: 0,
+            key: BackendKey::default(),
+            preferred: false,
+            trouble: None,
+            share: 1.0,
+            is_silent: false,
+            has_open_failure: false,
+            last_served: None,
+            probe_is_due: false,
+            probe_is_pressing: false,
+            paused_for: Duration::ZERO,
+            load_expired: false,
+            poll_is_due: false,
+            excess: 0.0,
+            typical_answer_ms: None,
+            first_token_ms: None,
+            slots: u32::MAX,
+            spare_slots: u32::MAX,
+            awaits_size: false,
+            has_siblings: false,
+            is_steered: false,
+            by_replicas: false,
+        }
+    }
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Healthy,
+    /// It answers, though badly.
+    Slow,
+    Throttled,
+    /// It is worth waiting for, unlike one that fails.
+    Loading,
+    /// It fails, or says nothing.
+    Dead,
 }
 
 impl View {
-    /// It answers, though badly.
+    pub fn rank(&self) -> Rank {
+        match self.trouble {
+            None => Rank::Healthy,
+            Some(Signal::Throttled) => Rank::Throttled,
+            Some(Signal::Loading) if !self.load_expired => Rank::Loading,
+            Some(Signal::Cv | Signal::MeanGap | Signal::FirstToken) if !self.is_silent => {
+                Rank::Slow
+            }
+            Some(_) => Rank::Dead,
+        }
+    }
+
     pub fn is_slow(&self) -> bool {
-        matches!(self.trouble, Some(Signal::Cv | Signal::MeanGap | Signal::FirstToken))
+        self.rank() == Rank::Slow
+    }
+
+    /// The better of two comes first. Of the dead, that is the one that served last.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let order = |view: &Self| {
+            let last_served = view.last_served.filter(|_| view.rank() == Rank::Dead);
+            (view.rank(), view.paused_for, Reverse(last_served))
+        };
+        order(self).cmp(&order(other)).then(self.excess.total_cmp(&other.excess))
     }
 
     pub fn is(&self, signal: Signal) -> bool {
@@ -51,6 +135,14 @@ pub struct Candidate {
     /// The lowest tier with a free slot serves.
     pub tier: u16,
     pub choice: Choice,
+    /// It stands for a healthy pool's slow replicas.
+    pub is_spare: bool,
+}
+
+impl Candidate {
+    fn new(id: BackendId, tier: u16, choice: Choice) -> Self {
+        Self { id, tier, choice, is_spare: false }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,19 +157,53 @@ pub struct Plan {
 impl Plan {
     /// The filter does not route, so there is one way to go.
     pub fn envoy_route(id: BackendId) -> Self {
-        let only = Candidate { id, tier: 1, choice: Choice::EnvoyRoute };
+        let only = Candidate::new(id, 1, Choice::EnvoyRoute);
         Self { candidates: vec![only], ..Self::default() }
     }
 
     /// Puts a backend before all others, wherever it stood.
     pub fn put_first(&mut self, id: BackendId, choice: Choice) {
-        self.candidates.retain(|candidate| candidate.id != id);
-        self.candidates.insert(0, Candidate { id, tier: 0, choice });
+        self.candidates.retain(|candidate| candidate.id != id || candidate.is_spare);
+        self.candidates.insert(0, Candidate::new(id, 0, choice));
     }
 
     fn then(&mut self, id: BackendId, choice: Choice) {
         let tier = self.candidates.last().map_or(1, |last| last.tier + 1);
-        self.candidates.push(Candidate { id, tier, choice });
+        self.candidates.push(Candidate::new(id, tier, choice));
+    }
+
+    /// A pool's slow replicas take what has no room anywhere else.
+    pub fn add_spares(&mut self, views: &[View]) {
+        for view in views.iter().filter(|view| view.spare_slots > view.slots) {
+            if let Some(own) = self.candidates.iter().find(|it| it.id == view.id).copied() {
+                let last =
+                    self.candidates.iter().map(|it| it.tier).filter(|it| *it < u16::MAX).max();
+                self.candidates.push(Candidate {
+                    tier: last.unwrap_or(0) + 1,
+                    is_spare: true,
+                    ..own
+                });
+            }
+        }
+    }
+
+    /// Keeps a conversation on one of the healthy preferred backends, while that is not overworked.
+    pub fn follow_conversation(&mut self, key: u64, views: &[View], load: impl Fn(&View) -> u32) {
+        let is_first =
+            |view: &&View| self.candidates.iter().any(|it| it.id == view.id && it.tier == 1);
+        let equals: Vec<_> = views
+            .iter()
+            .filter(|it| it.preferred && it.trouble.is_none())
+            .filter(is_first)
+            .collect();
+        let bound =
+            replicas::load_bound(equals.iter().map(|it| load(it)).sum::<u32>() + 1, equals.len());
+        let found =
+            replicas::first_with_room(&equals, key, |it| it.key.into(), |it| load(it) < bound);
+        let home = found.and_then(|(view, _)| self.candidates.iter().find(|it| it.id == view.id));
+        if let Some(&Candidate { id, choice, .. }) = home {
+            self.put_first(id, choice);
+        }
     }
 }
 
@@ -92,12 +218,12 @@ pub fn rank_fallbacks(views: &mut [View]) {
 }
 
 /// The plan for a call that may have failed before. `views` is ordered as for [`plan`].
-pub fn plan_after(past: &CallRecord, mut views: Vec<View>) -> Plan {
+pub fn plan_after(past: &CallRecord, views: &mut Vec<View>) -> Plan {
     let allowed = |view: &View| !past.bars(view.key);
     if views.iter().any(|view| allowed(view) && !view.is(Signal::Drained)) {
         views.retain(allowed);
     }
-    let mut plan = plan(&views);
+    let mut plan = plan(views);
     if past.failed == 0 || plan.awaits.is_some() {
         return plan;
     }
@@ -121,11 +247,11 @@ pub fn plan_after(past: &CallRecord, mut views: Vec<View>) -> Plan {
 pub fn plan(views: &[View]) -> Plan {
     let in_service = || views.iter().filter(|view| !view.is(Signal::Drained));
     let healthy_choice =
-        |view: &View, usual| if view.returning { Choice::Returning } else { usual };
+        |view: &View, usual| if view.share < 1.0 { Choice::Returning } else { usual };
     let mut plan = Plan::default();
     for view in in_service().filter(|view| view.preferred && view.trouble.is_none()) {
         let choice = healthy_choice(view, Choice::Preferred);
-        plan.candidates.push(Candidate { id: view.id, tier: 1, choice });
+        plan.candidates.push(Candidate::new(view.id, 1, choice));
     }
     let at_home = !plan.candidates.is_empty();
 
@@ -141,10 +267,8 @@ pub fn plan(views: &[View]) -> Plan {
             plan.then(view.id, healthy_choice(view, Choice::Fallback));
         }
     }
-    let order = |view: &View| (view.is(Signal::Failures), view.paused_for, is_worse(view));
-    rest.sort_by(|one, other| {
-        order(one).cmp(&order(other)).then(one.excess.total_cmp(&other.excess))
-    });
+    let order = |view: &View| (view.rank().max(Rank::Slow), view.paused_for, is_worse(view));
+    rest.sort_by(|one, other| order(one).cmp(&order(other)).then(one.compare(other)));
     // A slow backend takes what has no room elsewhere. One that fails or throttles does not.
     for view in rest.iter().filter(|view| view.trouble.is_none() || view.is_slow()) {
         plan.then(

@@ -5,6 +5,8 @@ use serde::Deserialize;
 use crate::config::{BackendId, Config, Rule};
 use crate::headers::label;
 use crate::names::header;
+use crate::store::keys::{BackendKey, ReplicaKey};
+use crate::store::makers::Maker;
 
 const LONGEST_DIRECTIVE: usize = 4096;
 
@@ -13,6 +15,9 @@ pub struct Destinations {
     prefer: Vec<BackendId>,
     fallback: Vec<BackendId>,
     max_cv: Option<f64>,
+    /// The request refers to what one backend has made, and perhaps one replica.
+    is_pinned: bool,
+    maker: Option<ReplicaKey>,
 }
 
 #[derive(Deserialize)]
@@ -31,7 +36,7 @@ impl Destinations {
         let own = Self {
             prefer: routing.prefer.clone(),
             fallback: routing.fallback.clone(),
-            max_cv: None,
+            ..Self::default()
         };
         match directive {
             Some(json) if routing.allow_client_directive => {
@@ -44,6 +49,29 @@ impl Destinations {
     /// Whether the filter chooses the backend. If not, Envoy's route does.
     pub fn are_routed(&self) -> bool {
         !self.prefer.is_empty()
+    }
+
+    /// Leaves only the maker, or if that is not one of them the first backend that is in service.
+    pub fn pin(&mut self, config: &Config, maker: Option<Maker>) {
+        let backends = || self.all().filter_map(|id| Some((id, config.backends.get(id)?)));
+        let made = backends()
+            .find(|(_, it)| maker.is_some_and(|by| by.backend == BackendKey::of(&it.name)));
+        let only =
+            made.or_else(|| backends().find(|(_, backend)| !backend.drain)).map(|(id, _)| id);
+        (self.prefer, self.fallback) = (only.into_iter().collect(), Vec::new());
+        (self.is_pinned, self.maker) = (true, maker.and_then(|maker| maker.replica));
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
+    pub fn maker(&self) -> Option<ReplicaKey> {
+        self.maker
+    }
+
+    pub fn prefers_several(&self) -> bool {
+        self.prefer.len() > 1
     }
 
     pub fn prefers(&self, id: BackendId) -> bool {
@@ -94,7 +122,7 @@ impl Destinations {
         let prefer = prefer.unwrap_or_else(|| self.prefer.clone());
         let mut fallback = fallback.unwrap_or_else(|| self.all().collect());
         fallback.retain(|id| !prefer.contains(id));
-        let directed = Self { prefer, fallback, max_cv: directive.max_observed_cv };
+        let directed = Self { prefer, fallback, max_cv: directive.max_observed_cv, ..self };
         let serves =
             |id| config.backends.get(id).is_some_and(|it: &crate::config::Backend| !it.drain);
         let routes = !self.prefer.is_empty();

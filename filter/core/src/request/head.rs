@@ -8,7 +8,7 @@ use crate::headers::{Headers, label};
 use crate::names::{Class, header};
 use crate::store::keys::{TenantKey, key_of};
 use crate::time::from_ms;
-use crate::wire::{Api, Operation};
+use crate::wire::{Api, Operation, StateId};
 
 /// Without a tenant, these tell one client from another.
 const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
@@ -34,6 +34,8 @@ pub struct Head {
     pub directive: Option<Vec<u8>>,
     /// Kept only when it names the model, which a backend may replace.
     pub path: Option<String>,
+    /// The response whose stream it picks up.
+    pub resumes: Option<StateId>,
     pub accepts_compression: bool,
     pub accepts_stream: bool,
     pub accepts_json: bool,
@@ -82,6 +84,7 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
         read_timeout: timeouts.map(|seconds| from_ms(seconds * 1e3)).min(),
         complaint,
         directive: headers.get(header::ROUTING).map(Vec::from),
+        resumes: if method == "GET" { StateId::in_path(headers.path()) } else { None },
         accepts_compression: is_coded("accept-encoding"),
         accepts_stream: STREAMS.iter().any(|kind| accept.contains(kind)),
         accepts_json: accept.contains("application/json"),

@@ -16,9 +16,13 @@ use std::sync::Arc;
 
 use self::head::Head;
 use self::rules::PossibleRules;
-use crate::config::{BackendId, Config, Rule};
+use crate::config::{Affinity, BackendId, Config, Rule};
 use crate::headers::Headers;
-use crate::wire::{RequestFacts, RequestScanner};
+use crate::store::makers::Maker;
+use crate::wire::{RequestFacts, RequestScanner, StateId};
+
+/// An answer that is capped below this has too few gaps to measure.
+const FEWEST_TOKENS: u64 = 8;
 
 pub struct Request {
     head: Head,
@@ -27,6 +31,9 @@ pub struct Request {
     /// Gone once the body has ended.
     scanner: Option<Box<RequestScanner>>,
     facts: Option<RequestFacts>,
+    /// A hash of what the affinity header says, and of that or else of `prompt_cache_key`.
+    named_by_header: Option<u64>,
+    conversation_name: Option<u64>,
     route: Option<BackendId>,
     destinations: Destinations,
     start_unix_ms: u64,
@@ -43,10 +50,21 @@ impl Request {
         share_draw: f64,
     ) -> Option<Self> {
         let possible_rules = PossibleRules::new(config, headers, head.class);
+        let routings = || possible_rules.iter().map(|rule| &rule.routing);
+        let name = routings().find_map(|routing| headers.get(routing.affinity_header.as_ref()?));
+        let named_by_header = name.and_then(StateId::of).map(StateId::hash);
+        let mut scanner = Box::new(RequestScanner::new(&head.endpoint));
+        if name.is_none()
+            && routings().any(|it| it.steer_replicas && it.affinity == Affinity::Prefix)
+        {
+            scanner.read_prefixes();
+        }
         Some(Self {
             rule: possible_rules.first_for(head.endpoint.model.as_deref())?.clone(),
             possible_rules,
-            scanner: Some(Box::new(RequestScanner::new(&head.endpoint))),
+            scanner: Some(scanner),
+            named_by_header,
+            conversation_name: named_by_header,
             head,
             facts: None,
             route: None,
@@ -69,6 +87,7 @@ impl Request {
         if let Some(rule) = self.possible_rules.first_for(facts.model.as_deref()) {
             self.rule = rule.clone();
         }
+        self.conversation_name = self.named_by_header.or(facts.cache_key());
         self.facts = Some(facts);
     }
 
@@ -87,6 +106,11 @@ impl Request {
         let directive = self.head.directive.take();
         self.destinations = Destinations::new(config, &self.rule, directive.as_deref())?;
         self.head.complaint.take().map_or(Ok(()), Err)
+    }
+
+    /// After [`Self::fix_destinations`]: it can only go to this maker of what it refers to.
+    pub fn pin(&mut self, config: &Config, maker: Option<Maker>) {
+        self.destinations.pin(config, maker);
     }
 
     pub fn set_route(&mut self, backend: BackendId) {
@@ -166,6 +190,42 @@ impl Request {
 
     pub fn may_reason_unseen(&self) -> bool {
         self.facts.as_ref().is_some_and(RequestFacts::may_reason_unseen)
+    }
+
+    /// Whether its answer will have gaps to measure, as far as is known.
+    pub fn may_show_gaps(&self) -> bool {
+        let cap = self.facts.as_ref().and_then(|facts| facts.output_cap);
+        self.is_uploading() || (self.streams() && cap.is_none_or(|cap| cap >= FEWEST_TOKENS))
+    }
+
+    pub fn is_background(&self) -> bool {
+        self.facts.as_ref().is_some_and(RequestFacts::is_background)
+    }
+
+    /// What it refers to, of the things that one backend has made.
+    pub fn refers_to(&self) -> impl Iterator<Item = StateId> + use<> {
+        self.head
+            .resumes
+            .into_iter()
+            .chain(self.facts.as_ref().map(RequestFacts::refers_to).into_iter().flatten())
+    }
+
+    /// The name that its caller has given its conversation, if that is to keep it in one place.
+    pub fn conversation_name(&self) -> Option<u64> {
+        self.conversation_name.filter(|_| self.rule.routing.affinity == Affinity::Prefix)
+    }
+
+    /// What the turns of its conversation have in common.
+    pub fn conversation(&self) -> u64 {
+        self.conversation_name.or(self.facts.as_ref().map(RequestFacts::opening)).unwrap_or(0)
+    }
+
+    /// Hashes of ever longer beginnings of its prompt; or, with `true`, the one of its conversation's name.
+    pub fn prefixes(&self) -> (&[u64], bool) {
+        match (&self.conversation_name, &self.facts) {
+            (Some(name), _) => (core::slice::from_ref(name), true),
+            (None, facts) => (facts.as_ref().map_or(&[], RequestFacts::prefixes), false),
+        }
     }
 
     pub fn model(&self) -> Option<&str> {

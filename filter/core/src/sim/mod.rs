@@ -7,6 +7,7 @@
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod ask;
+mod cluster;
 mod memory;
 mod proxy;
 mod script;
@@ -14,6 +15,7 @@ mod servers;
 mod story;
 
 pub use ask::Ask;
+pub use cluster::Cluster;
 pub use memory::{Memory, Metrics};
 pub use proxy::{Setup, Sim};
 pub use script::{Script, Step};

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Ask, Memory, Metrics, Pairs, Script, Scripted, Servers, Step, Story};
-use crate::call::{Call, Ending, Hold, Origin, SMALL_BODY};
+use super::{Ask, Cluster, Memory, Metrics, Pairs, Script, Scripted, Servers, Step, Story};
+use crate::call::{Call, Ending, Hold, Origin, SMALL_BODY, Upstream};
 use crate::client::{Action, Change};
 use crate::config::Config;
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Limit, header};
+use crate::names::{Cause, Limit, header};
 use crate::telemetry::status::{HealthStatus, Status};
 use crate::time::{Instant, to_ms};
 use crate::wire::apply_edits;
@@ -58,6 +58,8 @@ struct Stream {
     upload_resumes: Option<Duration>,
     leaves: Option<Duration>,
     backend: Option<String>,
+    /// The host that Envoy has chosen, unless the backend has none.
+    host: Option<String>,
     response: Pairs,
 }
 
@@ -65,6 +67,10 @@ pub struct Sim<S = Scripted> {
     pub memory: Rc<Memory>,
     pub calls: Vec<Story>,
     pub servers: S,
+    /// A backend that is not here is one host, whose address is its name.
+    pub clusters: BTreeMap<String, Cluster>,
+    /// Each worker's place in each backend's round robin.
+    turns: BTreeMap<(usize, String), usize>,
     setup: Setup,
     now: Duration,
     /// `None` for a worker whose VM has died.
@@ -123,6 +129,8 @@ impl<S: Servers> Sim<S> {
             memory: Rc::default(),
             calls: Vec::new(),
             servers,
+            clusters: BTreeMap::new(),
+            turns: BTreeMap::new(),
             setup,
             now: Duration::ZERO,
             workers: Vec::new(),
@@ -133,9 +141,18 @@ impl<S: Servers> Sim<S> {
 
     /// A worker with exactly this configuration.
     pub fn start_worker(&mut self, config: &Value, seed: u64) {
+        self.start_worker_of("sim", config, seed);
+    }
+
+    /// Workers of different proxies share nothing.
+    pub fn start_worker_of(&mut self, proxy: &str, config: &Value, seed: u64) {
         let config = Config::parse(config.to_string().as_bytes()).unwrap();
         let metrics = Box::new(Metrics(self.memory.clone()));
-        self.workers.push(Some(Guard::new(config, "sim", self.memory.clone(), metrics, seed)));
+        self.workers.push(Some(Guard::new(config, proxy, self.memory.clone(), metrics, seed)));
+    }
+
+    pub fn workers(&self) -> usize {
+        self.workers.len()
     }
 
     pub fn kill_worker(&mut self, worker: usize) {
@@ -238,6 +255,7 @@ impl<S: Servers> Sim<S> {
         let now = START + self.now;
         for worker in 0..self.workers.len() {
             while let Some((id, wake)) = self.workers[worker].as_mut().and_then(|it| it.poll(now)) {
+                self.show_upstream(id);
                 self.event(id, |call, guard, now| call.wake(guard, now, wake));
             }
         }
@@ -280,6 +298,7 @@ impl<S: Servers> Sim<S> {
             upload_resumes: told.ask.upload_pause_ms.map(after_arrival).filter(|it| *it > self.now),
             leaves: told.ask.leaves_after_ms.map(after_arrival),
             backend: None,
+            host: None,
             response: Pairs::new(),
         };
         self.streams.insert(id, stream);
@@ -322,10 +341,25 @@ impl<S: Servers> Sim<S> {
         let edits = if may_edit { stream.call.edits(guard) } else { Vec::new() };
         let edited = || String::from_utf8(apply_edits(&stream.body, &edits)).unwrap();
         story.edited_body = (!edits.is_empty()).then(edited);
-        self.servers.start(self.now, id, stream.backend.as_ref().unwrap(), stream.story);
+        match &stream.host {
+            Some(host) => self.servers.start(self.now, id, host, stream.story),
+            None => self.show_response(id, Step::Reset(Cause::Connection)),
+        }
+    }
+
+    fn show_upstream(&mut self, id: u32) {
+        let stream = self.streams.get_mut(&id).unwrap();
+        if let (Some(host), true) = (&stream.host, stream.call.needs_upstream()) {
+            let cluster = self.clusters.get(stream.backend.as_ref().unwrap());
+            let mut upstream = Upstream::new(host, cluster.map_or(1, Cluster::size));
+            upstream.is_picked = cluster.is_some_and(|cluster| cluster.picked.is_some());
+            let guard = self.workers[stream.worker].as_mut().unwrap();
+            stream.call.set_upstream(guard, START + self.now, upstream);
+        }
     }
 
     fn show_response(&mut self, id: u32, step: Step) {
+        self.show_upstream(id);
         let stream = self.streams.get_mut(&id).expect("a stopped request stays silent");
         let hold = if self.setup == Setup::DropIn { Hold::Never } else { Hold::Bytes(64 << 10) };
         match step {
@@ -373,10 +407,15 @@ impl<S: Servers> Sim<S> {
             story.actions.push((ms, action.clone()));
             let mut headers: BTreeMap<_, _> = match action {
                 Action::Dispatch(changes) => {
-                    let named = set_by(&changes).find(|(name, _)| name == header::BACKEND);
-                    let backend = named.map_or(ROUTE.into(), |(_, backend)| backend);
+                    let named = |header| set_by(&changes).find(|it| it.0 == header).map(|it| it.1);
+                    let backend = named(header::BACKEND).unwrap_or(ROUTE.into());
+                    let turn = self.turns.entry((stream.worker, backend.clone())).or_default();
+                    stream.host = match self.clusters.get(&backend) {
+                        Some(cluster) => cluster.choose(named(header::REPLICA).as_deref(), turn),
+                        None => Some(backend.clone()),
+                    };
                     assert!(stream.backend.replace(backend.clone()).is_none(), "dispatched twice");
-                    story.visits.push((backend, ms, f64::INFINITY));
+                    story.visits.push((stream.host.clone().unwrap_or(backend), ms, f64::INFINITY));
                     story.forwarded = changes;
                     return self.forward(id);
                 }
@@ -404,6 +443,7 @@ impl<S: Servers> Sim<S> {
     }
 
     fn close(&mut self, id: u32, ending: Ending, retry: bool) {
+        self.show_upstream(id);
         let (ms, stream) = (self.ms(), self.streams.remove(&id).unwrap());
         let guard = self.workers[stream.worker].as_mut().unwrap();
         let json = stream.call.close(guard, START + self.now, ending);

@@ -14,7 +14,7 @@ pub struct Story {
     pub arrived: f64,
     pub ended: Option<f64>,
     pub timelines: Vec<Timeline>,
-    /// Each request that a backend got: which, from when, and until when.
+    /// Each request that a backend or a replica got: which, from when, and until when.
     pub visits: Vec<(String, f64, f64)>,
     /// The changes to the headers of the last of those, and its body if that was changed.
     pub forwarded: Vec<Change>,

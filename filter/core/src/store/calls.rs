@@ -42,13 +42,15 @@ pub struct CallRecord {
     pub arrived: Instant,
     /// Attempts that have failed. Polls of a loading backend are not among them.
     pub failed: u32,
+    /// Backends and replicas.
     pub tried: Vec<Key>,
-    /// Backends that this call must not go to again, and its marks.
+    /// Those that this call must not go to again, and its marks.
     pub barred: Vec<Key>,
     pub failed_over: bool,
     /// When the call began to wait for a model.
     pub awaits_model_since: Option<Instant>,
-    /// What was decided after the last attempt, where to go next, and when.
+    /// What was decided after the last attempt, where to go next, and when. A retry on a sibling is
+    /// stored as a failover to its own backend, since release 0.1.0 has no word for it.
     pub verdict: Option<Verdict>,
     pub next: Option<Key>,
     pub not_before: Instant,
@@ -65,6 +67,15 @@ impl CallRecord {
 
     pub(crate) fn has(&self, mark: Mark) -> bool {
         self.bars(mark.key())
+    }
+
+    /// The keys of the replicas that its next attempt should keep clear of, among others.
+    pub(crate) fn avoids(&self) -> &[Key] {
+        match self.verdict {
+            Some(Verdict::Failover) => &self.tried,
+            _ if self.failed > 0 => &self.barred,
+            _ => &[],
+        }
     }
 
     pub(crate) fn goes_next_to(&self, backend: BackendKey) -> bool {

@@ -13,7 +13,7 @@ pub fn key_of(name: &[u8]) -> Key {
 
 macro_rules! key_types {
     ($($name:ident),+) => {$(
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         pub struct $name(Key);
 
         impl $name {
@@ -34,4 +34,4 @@ macro_rules! key_types {
     )+};
 }
 
-key_types!(BackendKey, CallKey, RuleKey, TenantKey);
+key_types!(BackendKey, CallKey, ReplicaKey, RuleKey, TenantKey);

@@ -23,6 +23,13 @@ pub const LEASE: Duration = Duration::from_secs(5);
 const LONG_BREAK: Duration = Duration::from_secs(3);
 const GRACE: Duration = Duration::from_secs(2);
 
+/// The slots in use on a backend or a replica.
+pub type Load<'a> = &'a dyn Fn(Key) -> u32;
+
+/// An option with this tier is no choice but a condition: the slot must be on this replica. To
+/// release 0.1.0 it is one more backend, which only that claim wants.
+pub const ON_REPLICA: u16 = u16::MAX - 1;
+
 /// A backend on which a request would take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotOption {
@@ -49,6 +56,7 @@ pub struct Claim {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slot {
     pub backend: Key,
+    replica: Option<Key>,
     class: Class,
     tenant: Option<Key>,
 }
@@ -70,6 +78,7 @@ pub enum Admitted {
 /// What slots are counted by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Account {
+    /// Or a replica, whose slots count for its backend too.
     Backend(Key),
     Batch(Key),
     Tenant(Key),
@@ -110,8 +119,9 @@ impl Counts {
 
     fn change(&mut self, slot: Slot, by: i32) {
         let batch = (slot.class == Class::Batch).then_some(Account::Batch(slot.backend));
-        let accounts =
-            [Some(Account::Backend(slot.backend)), batch, slot.tenant.map(Account::Tenant)];
+        let (replica, tenant) =
+            (slot.replica.map(Account::Backend), slot.tenant.map(Account::Tenant));
+        let accounts = [Some(Account::Backend(slot.backend)), replica, batch, tenant];
         for account in accounts.into_iter().flatten() {
             let count = self.get(account).saturating_add_signed(by);
             match self.0.binary_search_by_key(&account, |entry| entry.0) {
@@ -124,23 +134,44 @@ impl Counts {
     }
 }
 
+impl Slot {
+    /// The same slot on another replica, for one that is not taken at present.
+    pub(crate) fn on(self, replica: Option<Key>) -> Self {
+        Self { replica, ..self }
+    }
+}
+
 impl Claim {
     fn slot_on(&self, backend: Key) -> Slot {
-        Slot { backend, class: self.class, tenant: self.tenant.map(|(tenant, _)| tenant) }
+        Slot {
+            backend,
+            replica: None,
+            class: self.class,
+            tenant: self.tenant.map(|(tenant, _)| tenant),
+        }
     }
 
     fn best_slot(&self, taken: impl Fn(Account) -> u32) -> Option<Slot> {
         if self.tenant.is_some_and(|(tenant, limit)| taken(Account::Tenant(tenant)) >= limit) {
             return None;
         }
-        let with_room = self.wants.iter().filter_map(|option| {
+        let replica = self.wants.iter().find(|option| option.tier == ON_REPLICA);
+        if replica.is_some_and(|replica| taken(Account::Backend(replica.backend)) >= replica.limit)
+        {
+            return None;
+        }
+        let backends = self.wants.iter().filter(|option| option.tier != ON_REPLICA);
+        let with_room = backends.filter_map(|option| {
             let busy = taken(Account::Backend(option.backend));
             let class_fits = self.class == Class::Interactive
                 || taken(Account::Batch(option.backend)) < option.class_limit;
             (busy < option.limit && class_fits).then_some((option, busy))
         });
         let (option, _) = with_room.min_by_key(|(option, busy)| (option.tier, *busy))?;
-        Some(self.slot_on(option.backend))
+        Some(Slot {
+            replica: replica.map(|replica| replica.backend),
+            ..self.slot_on(option.backend)
+        })
     }
 }
 
@@ -267,6 +298,24 @@ impl Ledger {
         self.transact(now, &mut |own, _| own.taken.change(slot, 1));
     }
 
+    /// Moves a slot to the replica that `choose` names, in view of the slots in use without it.
+    pub(crate) fn seat(
+        &mut self,
+        now: Instant,
+        slot: Slot,
+        choose: &mut dyn FnMut(Load<'_>) -> Option<Key>,
+    ) -> Slot {
+        self.transact(now, &mut |own, table| {
+            own.taken.change(slot, -1);
+            let rows = || table.rows.iter().chain([&*own]);
+            let replica =
+                choose(&|key| rows().map(|row| row.taken.get(Account::Backend(key))).sum());
+            let seated = Slot { replica, ..slot };
+            own.taken.change(seated, 1);
+            seated
+        })
+    }
+
     /// Gives a slot to the first of this worker's waiters that can have one.
     pub fn next_start(&mut self, now: Instant) -> Option<(u32, Slot)> {
         if self.own.waiting.is_empty() || !(self.table.refresh() || self.changed) {
@@ -319,7 +368,7 @@ impl Ledger {
         rows.filter(move |row| row.owner != self.own.owner && row.is_live(now, self.grace_until))
     }
 
-    /// Slots in use on a backend, as last read.
+    /// Slots in use on a backend or a replica, as last read.
     pub fn in_flight(&self, now: Instant, backend: Key) -> u32 {
         let rows = self.live_rows(now).chain([&self.own]);
         rows.map(|row| row.taken.get(Account::Backend(backend))).sum()

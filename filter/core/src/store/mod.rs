@@ -6,6 +6,7 @@
 pub(crate) mod calls;
 pub(crate) mod keys;
 pub(crate) mod ledger;
+pub(crate) mod makers;
 #[cfg(test)]
 mod tests;
 

@@ -16,7 +16,7 @@ use super::keys::{CallKey, key_of};
 use super::ledger::Table;
 use super::{Namespace, Store};
 use crate::config::Config;
-use crate::fleet::health::BackendHealth;
+use crate::fleet::health::ServerHealth;
 use crate::guard::Guard;
 use crate::names::{Class, Signal, Verdict};
 use crate::sim::{Memory, Metrics};
@@ -49,7 +49,7 @@ fn every_released_value_is_written_again_byte_for_byte() {
         {
             "calls" => written_again::<Vec<Entry<CallRecord>>>(bytes),
             "clusters" => written_again::<Vec<String>>(bytes),
-            "health" => written_again::<BackendHealth>(bytes),
+            "health" => written_again::<ServerHealth>(bytes),
             "ledger" => written_again::<Table>(bytes),
             "owners" | "warned" => written_again::<u64>(bytes),
             other => panic!("{other} has no type"),

@@ -14,6 +14,8 @@ use crate::time::to_ms;
 const INPUT_BANDS: [(u64, &str); 4] =
     [(1000, "0-1k"), (4000, "1k-4k"), (16_000, "4k-16k"), (64_000, "16k-64k")];
 
+const REPLICA_STATES: [&str; 4] = ["healthy", "loaded", "returning", "loading"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Counter,
@@ -47,6 +49,7 @@ enum Metric {
     BackendCv,
     BackendGap,
     BackendLoaded,
+    Replicas,
 }
 
 impl Metric {
@@ -70,6 +73,7 @@ impl Metric {
             Self::BackendCv => (Gauge, "tokenclock_backend_cv_percent"),
             Self::BackendGap => (Gauge, "tokenclock_backend_gap_mean_ms"),
             Self::BackendLoaded => (Gauge, "tokenclock_backend_loaded"),
+            Self::Replicas => (Gauge, "tokenclock_replicas"),
         }
     }
 }
@@ -180,6 +184,14 @@ impl Metrics {
         for backend in &status.backends {
             let of = |metric| Series::of(metric).backend(&backend.name);
             self.record(of(Metric::InFlight), backend.in_flight.into());
+            for state in REPLICA_STATES.into_iter().filter(|_| backend.hosts.is_some()) {
+                let count = backend
+                    .replicas
+                    .iter()
+                    .filter(|it| !retiring && it.health.state == state)
+                    .count();
+                self.record(of(Metric::Replicas).with("state", state), count as f64);
+            }
             for health in &backend.health {
                 let loaded = !retiring && matches!(health.state.as_str(), "loaded" | "loading");
                 for (metric, value) in [

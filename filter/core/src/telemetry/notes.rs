@@ -116,6 +116,8 @@ impl Notes {
             backend: name(record.backend),
             choice: record.reason.map(|reason| reason.choice.as_str().into()),
             signal: record.reason.and_then(|reason| Some(reason.signal?.as_str().into())),
+            replica: record.replica.as_ref().map(|(address, _)| address.clone()),
+            replica_choice: record.replica.as_ref().map(|(_, choice)| choice.as_str().into()),
             would_route_to: name(self.forecast.and_then(|forecast| forecast.would_route_to)),
             would_queue: self.forecast.map(|forecast| forecast.would_queue),
             cold_start: record.cold_start,

@@ -8,7 +8,7 @@ use crate::attempt::life::Attempt;
 use crate::attempt::placement::Reason;
 use crate::config::{BackendId, Rule};
 use crate::gaps::GapStats;
-use crate::names::{Mode, Outcome};
+use crate::names::{Mode, Outcome, ReplicaChoice};
 use crate::policy::retry::Decision;
 use crate::request::Request;
 use crate::store::calls::CallRecord;
@@ -22,6 +22,8 @@ pub struct AttemptRecord {
     pub backend: Option<BackendId>,
     /// `None` if it was never dispatched.
     pub reason: Option<Reason>,
+    /// The address of its host, and why that one.
+    pub replica: Option<(String, ReplicaChoice)>,
     pub cold_start: Option<bool>,
     pub outcome: Outcome,
     /// How it ended in the event. In observe mode that may differ from `outcome`.
@@ -80,6 +82,7 @@ impl AttemptRecord {
             rule: request.rule().clone(),
             backend: attempt.backend(),
             reason: attempt.placement().map(|placement| placement.reason),
+            replica: attempt.placement().and_then(|it| Some((it.address.clone()?, it.seat.choice))),
             cold_start: waited_for_model.then_some(true).or(attempt.placement().map(|it| it.cold)),
             outcome: attempt.outcome().unwrap_or(ended_as),
             ended_as,

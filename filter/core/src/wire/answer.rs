@@ -5,6 +5,7 @@ use core::mem;
 use super::digest::Digest;
 use super::errors::ErrorKind;
 use super::event::{Event, Quiet, Token};
+use super::state::StateId;
 use super::usage::{Counts, Usage};
 
 /// What one chunk brought.
@@ -20,6 +21,9 @@ pub struct Reading {
     /// a ping, a comment, the stream's opening, an empty delta, a repeat of the event before.
     pub progress: bool,
 }
+
+/// An answer may hold any number of items. The latest are enough to know it by.
+const MOST_MADE: usize = 16;
 
 #[derive(Default)]
 pub struct Answer {
@@ -40,6 +44,9 @@ pub struct Answer {
     finished: u128,
     counts: Counts,
     prefill_ms: Option<f64>,
+    /// What the backend has made, and how many of those have been given out.
+    made: Vec<StateId>,
+    made_given: usize,
 }
 
 impl Answer {
@@ -59,6 +66,7 @@ impl Answer {
         self.finished |= event.finished;
         self.tool_calls = self.tool_calls.saturating_add(event.tool_calls);
         self.prefill_ms = event.prefill_ms.or(self.prefill_ms);
+        event.made.all().for_each(|id| self.add_made(id));
         if event.failed && self.error.is_none() {
             self.error = Some(event.hints.kind());
         }
@@ -96,6 +104,22 @@ impl Answer {
         reading.text_bytes = reading.text_bytes.saturating_add(token.text_bytes);
         reading.visible |= token.visible;
         reading.progress = true;
+    }
+
+    fn add_made(&mut self, id: StateId) {
+        if self.made.contains(&id) {
+            return;
+        }
+        if self.made.len() == MOST_MADE {
+            self.made.remove(0);
+            self.made_given = self.made_given.saturating_sub(1);
+        }
+        self.made.push(id);
+    }
+
+    pub fn take_made(&mut self) -> &[StateId] {
+        let given = mem::replace(&mut self.made_given, self.made.len());
+        self.made.get(given..).unwrap_or_default()
     }
 
     fn change_quiet(&mut self, change: Option<Quiet>) {

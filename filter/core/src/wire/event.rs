@@ -4,6 +4,7 @@ use super::digest::Digest;
 use super::errors::{ERROR_FIELDS, ErrorHints};
 use super::repeat::{Hole, Holes};
 use super::shape::{Json, Shape, Sink, Value, ignored, leaf, object};
+use super::state::{self, StateIds};
 use super::usage::{Count, Counts};
 
 /// The shape of a field that holds the given [`Count`].
@@ -115,6 +116,7 @@ pub struct Event {
     pub has_all_counts: bool,
     pub prefill_ms: Option<f64>,
     pub sequence: Option<u64>,
+    pub made: StateIds,
     pub pending: Pending,
     pub holes: Holes,
 }
@@ -222,6 +224,11 @@ impl Event {
             Json::Number(_) => self.holes.add(Hole::Digits, &value.span),
             _ => {}
         }
+    }
+
+    /// The id under which the backend keeps this answer.
+    pub fn response_id(&mut self, value: &Value<'_>) {
+        state::note(&mut self.made.response, value);
     }
 
     pub fn marks_dialect(&mut self, _: &Value<'_>) {

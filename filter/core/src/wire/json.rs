@@ -148,7 +148,7 @@ impl<T: Sink> Scanner<T> {
             }
             (State::FirstElement | State::AfterValue, b']', Some((_, true))) => self.close(),
             (State::Value | State::FirstElement, b'"', _) => match self.shape {
-                Some(Shape { handler: Some(_), .. }) => self.begin_text(false, at),
+                Some(Shape { handler: Some(_), on_text: None, .. }) => self.begin_text(false, at),
                 _ => State::SkipText,
             },
             (State::Value | State::FirstElement, _, _) if is_word(byte) => {
@@ -288,12 +288,15 @@ impl<T: Sink> Scanner<T> {
     }
 
     fn skip(&mut self, rest: &[u8], sink: &mut T) -> usize {
+        let on_text = self.shape.filter(|_| self.skipped == 0).and_then(|shape| shape.on_text);
         let used = match self.state {
             State::SkipText => self.skip_text(rest),
             State::SkipContainer => self.skip_container(rest),
             _ => self.enter(State::SkipText),
         };
-        if self.unnamed {
+        if let Some(on_text) = on_text {
+            on_text(sink, rest.get(..used).unwrap_or(rest));
+        } else if self.unnamed {
             sink.unnamed(rest.get(..used).unwrap_or(rest));
         }
         used

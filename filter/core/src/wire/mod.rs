@@ -29,6 +29,7 @@ mod released;
 mod repeat;
 mod request;
 mod shape;
+mod state;
 mod strings;
 mod usage;
 
@@ -39,4 +40,5 @@ pub use operation::Operation;
 pub use reader::{StreamKind, StreamReader};
 pub use released::{Dialect, Endpoint};
 pub use request::{Edit, RequestFacts, RequestScanner, apply_edits};
+pub(crate) use state::StateId;
 pub use usage::Usage;

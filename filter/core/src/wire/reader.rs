@@ -6,6 +6,7 @@ use super::errors::{ErrorKind, Failure};
 use super::event::Event;
 use super::framing::{Array, Framing, Mark, Payload, Sse};
 use super::repeat::EventTemplate;
+use super::state::StateId;
 use super::usage::Usage;
 
 /// A stream that opens with this many events, none in its dialect, speaks another.
@@ -321,6 +322,11 @@ impl StreamReader {
 
     pub fn usage(&self) -> Usage {
         self.answer.usage()
+    }
+
+    /// What the backend has made since the last time that this was asked.
+    pub(crate) fn take_made(&mut self) -> &[StateId] {
+        self.answer.take_made()
     }
 
     pub fn tool_calls(&self) -> u32 {

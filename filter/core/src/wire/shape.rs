@@ -92,12 +92,20 @@ pub struct Shape<T: 'static> {
     more_keys: Option<&'static Shape<T>>,
     pub handler: Option<Handler<T>>,
     pub on_key: Option<fn(&mut T)>,
+    pub on_text: Option<fn(&mut T, &[u8])>,
     pub ignores_other_keys: bool,
 }
 
 /// A place with keys of interest.
 pub const fn object<T>(keys: &'static [(&'static str, &'static Shape<T>)]) -> Shape<T> {
-    Shape { keys, more_keys: None, handler: None, on_key: None, ignores_other_keys: false }
+    Shape {
+        keys,
+        more_keys: None,
+        handler: None,
+        on_key: None,
+        on_text: None,
+        ignores_other_keys: false,
+    }
 }
 
 /// A place whose own value is of interest.
@@ -121,11 +129,18 @@ impl<T> Shape<T> {
         Self { on_key: Some(on_key), ..self }
     }
 
+    /// Hands a string in this place to `on_text` in pieces, as it is written and with its closing
+    /// quote. That is as fast as skipping it. The handler does not see the string.
+    pub const fn reads_text(self, on_text: fn(&mut T, &[u8])) -> Self {
+        Self { on_text: Some(on_text), ..self }
+    }
+
     pub fn is_ignored(&self) -> bool {
         self.ignores_other_keys
             && self.keys.is_empty()
             && self.more_keys.is_none()
             && self.handler.is_none()
+            && self.on_text.is_none()
     }
 
     /// Also reports the place's own value.

@@ -9,12 +9,13 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::hash::Hasher;
 
-use tokenclock_core::names::{Cause, Choice, Outcome, Signal, Verdict};
+use tokenclock_core::names::{Cause, Choice, Outcome, ReplicaChoice, Signal, Verdict};
 
 use crate::prelude::{test, *};
 use crate::worlds;
 
 const WORLDS: u64 = 300;
+const WITHOUT_POOLS: u64 = 200;
 const RECORD: &str = include_str!("decisions.txt");
 
 /// All that can be seen of a world from outside.
@@ -47,7 +48,7 @@ fn write_if_asked(variable: &str, text: &str) {
 fn the_core_decides_as_recorded() {
     let (mut lines, mut traces, mut words) = (String::new(), String::new(), BTreeSet::new());
     for (seed, setup) in (0..WORLDS).zip(Setup::ALL.into_iter().cycle()) {
-        let mut sim = worlds::run(seed, setup);
+        let mut sim = worlds::run(seed, setup, seed >= WITHOUT_POOLS);
         let trace = trace(&mut sim);
         let timelines = || sim.calls.iter().flat_map(|call| &call.timelines);
         let (attempts, digest) = (timelines().count(), digest(&trace));
@@ -55,7 +56,7 @@ fn the_core_decides_as_recorded() {
         writeln!(lines, "{seed} {setup:?}: {ok} of {attempts} attempts ok, {digest:016x}").unwrap();
         for it in timelines() {
             let said = [&it.cause, &it.choice, &it.signal, &it.retry, &Some(it.outcome.clone())];
-            words.extend(said.into_iter().flatten().cloned());
+            words.extend(said.into_iter().chain([&it.replica_choice]).flatten().cloned());
         }
         if std::env::var_os("TRACE").is_some() {
             write!(traces, "world {seed}\n{trace}").unwrap();
@@ -67,6 +68,7 @@ fn the_core_decides_as_recorded() {
     let known = (Outcome::ALL.iter().map(|it| it.as_str()))
         .chain(Cause::ALL.iter().map(|it| it.as_str()))
         .chain(Choice::ALL.iter().map(|it| it.as_str()))
+        .chain(ReplicaChoice::ALL.iter().map(|it| it.as_str()))
         .chain(Signal::ALL.iter().map(|it| it.as_str()))
         .chain(Verdict::ALL.iter().map(|it| it.as_str()));
     // A drained backend is only ever a fallback here, and a signal describes a preferred one.

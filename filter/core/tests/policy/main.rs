@@ -4,6 +4,7 @@
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod admission;
+mod affinity;
 #[cfg(not(target_arch = "wasm32"))]
 mod captures;
 mod deadlines;
@@ -11,9 +12,12 @@ mod decisions;
 mod failures;
 mod healthy;
 mod overdue;
+mod pools;
+mod probes;
 mod properties;
 mod retries;
 mod routing;
+mod state;
 mod worlds;
 
 mod prelude {

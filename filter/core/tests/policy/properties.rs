@@ -1,11 +1,14 @@
 //! What must hold for any traffic, faults and configuration. Each seed is one such world.
 
 use fastrand::Rng;
+use tokenclock_core::sim::Cluster;
 
 use crate::prelude::{test, *};
 use crate::worlds::any_script;
 
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 200;
+/// In every other world, `a` is a pool of these. Half of those are steered.
+const REPLICAS: [&str; 3] = ["a1", "a2", "a3"];
 const BACKENDS: [&str; 3] = ["a", "b", "c"];
 
 struct World {
@@ -35,7 +38,7 @@ fn world(seed: u64) -> World {
             "b": { "max_concurrent": slots[1], "model": "other" },
             "c": { "max_concurrent": slots[2] },
         },
-        "routing": { "fallback": BACKENDS[1..random.usize(1..4)], "probe_interval": "1s" },
+        "routing": { "fallback": BACKENDS[1..random.usize(1..4)], "probe_interval": "1s", "steer_replicas": seed % 4 == 1 },
         "deadlines": { "total": format!("{total}s"), "queue": "2s", "model_load": "3s", "hold": "1500ms" },
         "retry": { "max_attempts": max_attempts, "same_backend_first": random.bool(), "early_failover": random.bool() },
         "admission": { "max_queued": random.u32(..12), "tenant_header": "x-tenant", "max_per_tenant": per_tenant },
@@ -44,7 +47,10 @@ fn world(seed: u64) -> World {
     sim.memory.contention.set(random.u32(3..9));
     let workers = random.usize(1..5);
     (1..workers).for_each(|_| sim.add_worker(config.clone()));
-    for backend in BACKENDS {
+    if seed % 2 == 1 {
+        sim.clusters.insert("a".into(), Cluster::of(REPLICAS));
+    }
+    for backend in BACKENDS.into_iter().chain(REPLICAS) {
         sim.play(backend, (0..80).map(|_| any_script(random)));
     }
     for _ in 0..50 {
@@ -85,9 +91,11 @@ fn check_call(world: &World, call: &Story) {
         ];
         let sum: f64 = stages.into_iter().flatten().sum();
         assert!((sum - it.total_ms.unwrap()).abs() < 1e-6, "stages do not add up, {context}");
-        let again = call.timelines[index + 1..]
-            .iter()
-            .any(|next| next.choice.is_some() && next.backend == it.backend);
+        // Without steering, Envoy may choose the same host again.
+        let again = call.timelines[index + 1..].iter().any(|next| {
+            next.replica == it.replica
+                && (world.seed % 4 != 3 || it.backend.as_deref() != Some("a"))
+        });
         assert!(!(again && it.outcome == "first_token_timeout"), "a second prefill, {context}");
     }
 }
@@ -100,7 +108,8 @@ fn no_traffic_and_no_fault_breaks_a_promise() {
         calls.iter().for_each(|call| check_call(&world, call));
         outcomes.extend(calls.iter().map(|call| call.last().outcome.clone()));
         for (backend, slots) in BACKENDS.iter().zip(world.slots) {
-            let visits = calls.iter().flat_map(|call| &call.visits).filter(|it| it.0 == *backend);
+            let visits =
+                calls.iter().flat_map(|call| &call.visits).filter(|it| it.0.starts_with(backend));
             assert!(peak(visits) <= slots, "seed {seed}: {backend} was over its limit");
         }
         for tenant in ["0", "1", "2"] {
@@ -109,6 +118,7 @@ fn no_traffic_and_no_fault_breaks_a_promise() {
         }
         let status = world.sim.status();
         let in_flight: u32 = status.backends.iter().map(|backend| backend.in_flight).sum();
+        assert!(status.backends[0].replicas.iter().all(|it| it.in_flight == 0), "seed {seed}");
         assert_eq!((in_flight, status.queued), (0, 0), "seed {seed}: a slot is still held");
     }
     assert_eq!(outcomes.len(), 10, "the worlds are too tame: {outcomes:?}");

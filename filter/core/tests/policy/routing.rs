@@ -104,7 +104,8 @@ fn prompts_that_miss_the_prefix_cache_are_not_a_slow_first_token() {
         (Sim::new(json!({ "deadlines": { "first_token": "5s" } })), Ask::chat().prompt(4000));
     sim.play("a", [Script::answers(30, 20)]).traffic(&long, 40, 500);
     assert_eq!(sent_to("a", sim.play("a", [Script::answers(600, 20)]).traffic(&long, 40, 500)), 40);
-    assert!(sent_to("a", sim.play("a", [Script::answers(1500, 20)]).traffic(&long, 10, 500)) < 10);
+    // One at a time, so that none can have waited for another's prompt.
+    assert!(sent_to("a", sim.play("a", [Script::answers(1500, 20)]).traffic(&long, 10, 2000)) < 10);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 use fastrand::Rng;
 use serde_json::Value;
 use tokenclock_core::names::Cause;
+use tokenclock_core::sim::Cluster;
 
 use crate::prelude::*;
 
@@ -189,10 +190,40 @@ fn any_config(random: &mut Rng, setup: Setup) -> Value {
     })
 }
 
-/// A calm start and then five spells of trouble, with a reload among them, run to the end.
-pub fn run(seed: u64, setup: Setup) -> Sim {
+const HOSTS: [&str; 5] = ["a1", "a2", "a3", "a4", "a5"];
+
+fn pooled(random: &mut Rng, mut config: Value) -> Value {
+    config["routing"]["steer_replicas"] = json!(!one_in(random, 4));
+    config["routing"]["max_observed_cv"] = sometimes(random, 3, 0.5);
+    config["routing"]["affinity"] = sometimes(random, 4, "off");
+    config["backends"]["a"]["max_concurrent_per_replica"] = sometimes(random, 2, 2);
+    config
+}
+
+fn any_cluster(random: &mut Rng) -> Cluster {
+    let mut cluster = Cluster::of(HOSTS.into_iter().filter(|_| !one_in(random, 4)));
+    cluster.draining.extend(one_in(random, 4).then(|| "a6".into()));
+    cluster.ignores_steering = one_in(random, 10);
+    cluster.picked = cluster.hosts.first().filter(|_| one_in(random, 10)).cloned();
+    cluster
+}
+
+/// A call that names its conversation, or makes or refers to one.
+fn in_conversation(random: &mut Rng, ask: Ask) -> Ask {
+    let name = json!(random.u8(..6).to_string());
+    match random.u8(..6) {
+        0 => ask.with("prompt_cache_key", name),
+        1 => ask.header(":path", "/v1/responses").with("conversation", name),
+        _ => ask,
+    }
+}
+
+/// A calm start and then five spells of trouble, with a reload among them, run to the end. With
+/// `has_pool`, backend `a` is a pool whose hosts come and go.
+pub fn run(seed: u64, setup: Setup, has_pool: bool) -> Sim {
     let random = &mut Rng::with_seed(seed);
     let config = any_config(random, setup);
+    let config = if has_pool { pooled(random, config) } else { config };
     let mut sim = Sim::in_setup(setup, config.clone());
     sim.memory.contention.set(random.u32(3..9));
     let mut workers = random.u8(1..4);
@@ -201,13 +232,23 @@ pub fn run(seed: u64, setup: Setup) -> Sim {
         if spell > 0 {
             ["a", "b", "c"].into_iter().for_each(|it| _ = sim.play(it, any_spell(random)));
         }
+        if has_pool {
+            sim.clusters.insert("a".into(), any_cluster(random));
+            for host in HOSTS.into_iter().filter(|_| spell > 0) {
+                sim.play(
+                    host,
+                    if random.bool() { any_spell(random) } else { vec![Script::healthy()] },
+                );
+            }
+        }
         if one_in(random, 12) {
             sim.add_worker(any_config(random, setup));
             workers += 1;
         }
         let longest_pause = one_of(random, &[60, 400, 400, 900]);
         for _ in 0..15 {
-            sim.send(random.u8(..workers).into(), any_ask(random));
+            let (worker, ask) = (random.u8(..workers).into(), any_ask(random));
+            sim.send(worker, if has_pool { in_conversation(random, ask) } else { ask });
             sim.run(random.u64(..longest_pause));
         }
     }

@@ -63,6 +63,11 @@ impl Host for Envoy {
             Property::Cluster => "xds\0cluster_name",
             Property::ResponseDetails => "response\0code_details",
             Property::RequestSize => "request\0total_size",
+            Property::UpstreamAddress => "upstream\0address",
+            Property::UpstreamHosts => "upstream\0num_endpoints",
+            Property::PickedEndpoints => {
+                "metadata\0filter_metadata\0envoy.lb\0x-gateway-destination-endpoint"
+            }
             Property::Claim => CLAIM,
         })
     }

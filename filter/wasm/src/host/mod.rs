@@ -59,6 +59,12 @@ pub enum Property {
     /// The bytes of the request that Envoy has (header names and values, and body), as a
     /// little-endian `u64`.
     RequestSize,
+    /// The host that has the request, once Envoy's router has chosen one.
+    UpstreamAddress,
+    /// The number of hosts in its cluster, as a little-endian `u64`.
+    UpstreamHosts,
+    /// The hosts that an endpoint picker has chosen.
+    PickedEndpoints,
     /// The stream's filter state of the name [`CLAIM`].
     Claim,
 }

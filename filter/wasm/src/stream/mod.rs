@@ -6,6 +6,7 @@
 
 mod buffer;
 mod cause;
+mod destination;
 mod header_pause;
 mod refusal;
 mod request;
@@ -26,11 +27,12 @@ use tokenclock_core::names::{Cause, Limit, header};
 use tokenclock_core::time::Instant;
 
 use self::cause::cause_in_envoy;
+use self::destination::{learn_cluster, learn_host};
 use self::header_pause::UploadWatch;
 use self::refusal::Refusal;
 use self::request::{Next, RequestSide};
 use self::response::{Framing, ResponseSide, most_buffered};
-use crate::host::{Flow, Host, Piece, Property, Side};
+use crate::host::{Flow, Host, Piece, Side};
 
 /// What a worker lends a stream for each event.
 pub struct Env<H> {
@@ -135,14 +137,14 @@ impl Stream {
             self.response.rewrite(&env.host, reply, end);
         }
         if self.response.is_answered() {
+            // Envoy's session filter names the host in a local reply too.
+            env.host.change_header(Side::Response, &Change::Remove(header::REPLICA));
             return Flow::Continue;
         }
         let block = env.host.headers(Side::Response);
         let headers = block.parse();
         env.host.change_headers(Side::Response, &strip_mark(&env.guard.config, &headers));
-        if self.misrouted {
-            learn_cluster(&mut self.call, env);
-        }
+        self.locate(env);
         let failed = headers.number::<u16>(":status").is_none_or(|status| status >= 400);
         let cause = if failed { cause_in_envoy(&env.host) } else { None };
         let origin = cause.map_or(Origin::Backend, Origin::Proxy);
@@ -186,6 +188,20 @@ impl Stream {
         }
         let limit = env.guard.config.buffer_limit;
         self.response.after_piece(&env.host, piece, chunk.len(), self.framing(), limit)
+    }
+
+    pub fn is_unlocated(&self) -> bool {
+        self.call.needs_upstream()
+    }
+
+    /// Learns where the request has gone, if it has and that is not known yet.
+    pub fn locate(&mut self, env: &mut Env<impl Host>) {
+        if self.is_unlocated() {
+            if self.misrouted {
+                learn_cluster(&mut self.call, env);
+            }
+            learn_host(&mut self.call, env);
+        }
     }
 
     /// Follows `Guard::poll`. It makes no call about the stream; [`Self::act`] does.
@@ -251,7 +267,8 @@ impl Stream {
         self.response.run_task(&env.host, task, self.call.unfinished());
     }
 
-    pub fn close(self, env: &mut Env<impl Host>) {
+    pub fn close(mut self, env: &mut Env<impl Host>) {
+        self.locate(env);
         let cause = if self.call.is_over() { None } else { cause_in_envoy(&env.host) };
         let ending = match cause {
             None => Ending::ClientGone,
@@ -362,13 +379,4 @@ enum Admission {
     Dispatched,
     /// The request waits, or has been refused.
     Kept(Followup),
-}
-
-fn learn_cluster(call: &mut Call, env: &mut Env<impl Host>) {
-    if call.may_follow_route() {
-        let cluster = env.host.text_property(Property::Cluster);
-        if !cluster.is_empty() {
-            call.set_cluster(&mut env.guard, &cluster);
-        }
-    }
 }

@@ -4,6 +4,8 @@ mod cost;
 mod figures;
 mod peer;
 mod proxy;
+#[cfg(test)]
+mod rehearsal;
 mod tail;
 
 use std::process::ExitCode;

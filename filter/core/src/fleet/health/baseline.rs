@@ -81,6 +81,10 @@ impl Baseline {
 pub struct BySize([Baseline; BANDS.len() + 1]);
 
 impl BySize {
+    pub fn is_known(&self) -> bool {
+        self.0.iter().any(|band| band.point.is_some())
+    }
+
     pub fn band_mut(&mut self, tokens: u64) -> Option<&mut Baseline> {
         self.0.get_mut(BANDS.partition_point(|&bound| bound < tokens))
     }

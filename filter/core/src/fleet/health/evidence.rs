@@ -84,7 +84,7 @@ impl Evidence {
 }
 
 /// The last two clients that got a good answer.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Served([Option<(u32, Instant)>; 2]);
 
 impl Served {
@@ -94,10 +94,16 @@ impl Served {
         self.0 = [Some((client, now)), if same { earlier } else { latest }];
     }
 
+    pub fn last(&self) -> Option<Instant> {
+        let [latest, _] = self.0;
+        latest.map(|(_, at)| at)
+    }
+
     pub fn other_than(&self, now: Instant, client: u32) -> bool {
-        self.0
-            .iter()
-            .flatten()
-            .any(|&(other, at)| other != client && now - at < OTHER_CLIENT_WINDOW)
+        self.other_within(now, client, OTHER_CLIENT_WINDOW)
+    }
+
+    pub fn other_within(&self, now: Instant, client: u32, window: Duration) -> bool {
+        self.0.iter().flatten().any(|&(other, at)| other != client && now - at < window)
     }
 }

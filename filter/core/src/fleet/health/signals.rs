@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::baseline::{Baseline, BySize};
 use super::evidence::{ALPHA, Evidence, Ewma, Served};
-use crate::config::{LoadSignal, Routing};
+use super::limits::Limits;
+use super::siblings::Pace;
+use crate::config::LoadSignal;
 use crate::fleet::report::{Arrival, FirstToken, Measure, Sample, SampleSource};
 use crate::names::Signal;
-use crate::time::Instant;
+use crate::time::{Instant, to_ms};
 
 /// Slowdowns smaller than these are noise, however fast the baseline is.
 const GAP_NOISE_MS: f64 = 5.0;
@@ -18,10 +20,13 @@ const FIRST_TOKEN_NOISE_MS: f64 = 50.0;
 /// A GPU reads about this many prompt tokens in the time that it takes to write one.
 const PREFILL_TOKENS_PER_GAP: f64 = 100.0;
 const FASTEST_GAP_MS: f64 = 10.0;
+const USUAL_GAP_MS: f64 = 20.0;
 
 /// In place of `GAP_NOISE_MS` while a baseline has few samples. The first streams meet an empty
 /// backend, and on a fast GPU healthy traffic triples their gaps.
 const FIRST_GAP_NOISE_MS: f64 = 25.0;
+
+const USUAL_SLOWDOWN: f64 = 1.5;
 
 /// No sample counts for more than this multiple of its limit.
 const CLAMP: f64 = 3.0;
@@ -38,11 +43,9 @@ const ALPHA_WHILE_LOADED: f64 = 0.5;
 /// The length of the answer by which backends are compared.
 const TYPICAL_TOKENS: f64 = 64.0;
 
-/// A rule's limits for one backend.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits<'a> {
-    pub routing: &'a Routing,
-    pub max_cv: f64,
+/// The longest that a healthy GPU takes to read a prompt, given the baseline of its gaps.
+pub fn longest_prefill_ms(tokens: u64, gap_ms: Option<f64>) -> f64 {
+    tokens as f64 * gap_ms.unwrap_or(USUAL_GAP_MS).max(FASTEST_GAP_MS) / PREFILL_TOKENS_PER_GAP
 }
 
 /// One sample of one signal.
@@ -55,6 +58,8 @@ struct Reading {
     span: Duration,
     /// If it is bad, it is new evidence.
     is_evidence: bool,
+    /// Its value counts in the average, but it is not bad, whatever that is.
+    is_excused: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -91,11 +96,11 @@ impl Meter {
     fn add(&mut self, context: SampleContext<'_>, reading: Reading) -> bool {
         let value = reading.value.min(reading.limit * CLAMP);
         self.average.add(value, context.alpha());
-        if value <= reading.limit {
+        if value <= reading.limit || reading.is_excused {
             self.run.clear();
             self.run_mean = Ewma::default();
             self.good_in_a_row = self.good_in_a_row.saturating_add(1);
-            if self.good_in_a_row >= CALM && !self.is_over(reading.limit) {
+            if self.good_in_a_row >= CALM && (reading.is_excused || !self.is_over(reading.limit)) {
                 self.episode.clear();
             }
             return false;
@@ -148,39 +153,57 @@ pub struct Timing {
     first_token_baselines: BySize,
 }
 
+/// A window's mean gap, less its share of the time that went to other calls' prompts.
+fn own_gap_ms(sample: Sample) -> f64 {
+    sample.gap_ms.whole * (1.0 - sample.excused_ms / to_ms(sample.span).max(1.0))
+}
+
 impl Timing {
     fn gap_limit(&self, limits: Limits<'_>) -> Option<f64> {
-        let normal = self.gap_baseline.ms()?;
+        let Some(normal) = self.gap_baseline.ms() else { return limits.max_gap_ms };
         let noise =
             if self.gap_baseline.is_tentative() { FIRST_GAP_NOISE_MS } else { GAP_NOISE_MS };
-        Some((normal * limits.routing.max_slowdown).max(normal + noise))
+        let own = (normal * limits.routing.max_slowdown).max(normal + noise);
+        Some(own.min(limits.max_gap_ms.unwrap_or(own)))
+    }
+
+    /// Whether ordinary prompts explain a window's pauses. Those that the proxy has not seen are only
+    /// taken for ordinary while the gaps are not much longer than usual.
+    fn excuses_cv(&self, limits: Limits<'_>, sample: Sample) -> bool {
+        let is_usual = |(gap, normal): (f64, f64)| gap <= normal * USUAL_SLOWDOWN;
+        let at_usual_pace = self.gap_ms().zip(self.gap_baseline.ms()).is_none_or(is_usual);
+        let allowed_ms = sample.excused_ms + if at_usual_pace { sample.unseen_ms } else { 0.0 };
+        !limits.cv_is_absolute && sample.pauses.count > 0 && sample.pauses.lost_ms <= allowed_ms
     }
 
     /// The normal first token for this size, and the latest that shows no load.
     pub fn first_token_bounds(&self, limits: Limits<'_>, tokens: u64) -> Option<(f64, f64)> {
         let normal = self.first_token_baselines.normal_ms(tokens)?.max(1.0);
         // The baseline may be that of prompts which the backend had cached. A miss is not load.
-        let gap = self.gap_baseline.ms().unwrap_or(0.0).max(FASTEST_GAP_MS);
-        let excused = normal + FIRST_TOKEN_NOISE_MS + tokens as f64 * gap / PREFILL_TOKENS_PER_GAP;
+        let miss = longest_prefill_ms(tokens, Some(self.gap_baseline.ms().unwrap_or(0.0)));
+        let excused = normal + FIRST_TOKEN_NOISE_MS + miss;
         Some((normal, excused.max(normal * limits.routing.max_first_token_slowdown)))
     }
 
     /// A first token as a multiple of normal, and the multiple that it may reach.
-    fn first_token_against(&self, limits: Limits<'_>, ms: f64, tokens: u64) -> Option<(f64, f64)> {
-        let (normal, latest) = self.first_token_bounds(limits, tokens)?;
-        let limit = limits.routing.max_first_token_slowdown;
-        Some((if ms <= latest { limit.min(ms / normal) } else { ms / normal }, limit))
+    fn first_token_against(&self, limits: Limits<'_>, first: FirstToken) -> Option<(f64, f64)> {
+        let (normal, latest) = self.first_token_bounds(limits, first.input_tokens)?;
+        let (multiple, limit) = (first.ms / normal, limits.routing.max_first_token_slowdown);
+        Some((
+            if first.ms - first.excused_ms <= latest { limit.min(multiple) } else { multiple },
+            limit,
+        ))
     }
 
     pub fn first_token_is_good(&self, limits: Limits<'_>, first: FirstToken) -> bool {
-        let against = self.first_token_against(limits, first.ms, first.input_tokens);
+        let against = self.first_token_against(limits, first);
         !limits.routing.uses(LoadSignal::FirstToken) || against.is_none_or(|(is, may)| is <= may)
     }
 
     pub fn gaps_are_good(&self, limits: Limits<'_>, sample: Sample) -> bool {
         let uses = |signal| limits.routing.uses(signal);
-        let slow = self.gap_limit(limits).is_some_and(|limit| sample.gap_ms.whole > limit);
-        let jittery = sample.cv.whole > limits.max_cv;
+        let slow = self.gap_limit(limits).is_some_and(|limit| own_gap_ms(sample) > limit);
+        let jittery = sample.cv.whole > limits.max_cv && !self.excuses_cv(limits, sample);
         !(slow && uses(LoadSignal::MeanGap) || jittery && uses(LoadSignal::Cv))
     }
 
@@ -205,8 +228,7 @@ impl Timing {
         context: SampleContext<'_>,
         wait: FirstToken,
     ) -> Option<Signal> {
-        let (value, limit) =
-            self.first_token_against(context.limits, wait.ms, wait.input_tokens)?;
+        let (value, limit) = self.first_token_against(context.limits, wait)?;
         self.slowdown.add_bad_sample(context);
         self.unanswered =
             self.slowdown.shows_load(context, &Reading { value, limit, ..Reading::default() });
@@ -219,11 +241,12 @@ impl Timing {
     fn add_arrived_token(
         &mut self,
         context: SampleContext<'_>,
-        FirstToken { ms, input_tokens: tokens }: FirstToken,
+        first: FirstToken,
         is_evidence: bool,
     ) -> Option<Signal> {
+        let FirstToken { ms, input_tokens: tokens, .. } = first;
         self.unanswered = false;
-        let against = self.first_token_against(context.limits, ms, tokens);
+        let against = self.first_token_against(context.limits, first);
         let clamped = against.map_or(ms, |(is, may)| ms * (may * CLAMP / is).min(1.0));
         self.first_token_ms.add(clamped, context.alpha());
         if let Some(band) = self.first_token_baselines.band_mut(tokens)
@@ -246,16 +269,20 @@ impl Timing {
     }
 
     pub fn add_gaps(&mut self, context: SampleContext<'_>, sample: Sample) -> Option<Signal> {
-        let reading = |measure: Measure, limit: f64| {
+        let reading = |measure: Measure, limit: f64, is_excused| {
             let lasting = measure.better_half > limit || sample.halting;
-            Reading { value: measure.whole, limit, lasting, span: sample.span, is_evidence: true }
+            let (value, span) = (measure.whole, sample.span);
+            Reading { value, limit, lasting, span, is_evidence: true, is_excused }
         };
         let gap_limit = self.gap_limit(context.limits).unwrap_or(f64::INFINITY);
-        let jittery = self.cv.add(context, reading(sample.cv, context.limits.max_cv));
-        let slow = self.gap_ms.add(context, reading(sample.gap_ms, gap_limit));
+        let (limits, over_limit) = (context.limits, own_gap_ms(sample) > gap_limit);
+        let is_excused = self.excuses_cv(limits, sample);
+        let jittery = self.cv.add(context, reading(sample.cv, limits.max_cv, is_excused));
+        let is_excused = sample.excused_ms > 0.0 && !over_limit;
+        let slow = self.gap_ms.add(context, reading(sample.gap_ms, gap_limit, is_excused));
         if context.healthy || self.gap_baseline.ms().is_none() {
             let gap = sample.gap_ms.whole;
-            self.gap_baseline.learn(context.now, context.by.stream, gap, 0, gap > gap_limit);
+            self.gap_baseline.learn(context.now, context.by.stream, gap, 0, over_limit);
         }
         let uses = |signal| context.limits.routing.uses(signal);
         (jittery && uses(LoadSignal::Cv))
@@ -273,6 +300,11 @@ impl Timing {
             meter.catch_up();
             *meter = Meter { average: meter.average, ..Meter::default() };
         }
+    }
+
+    pub fn adopt_baselines(&mut self, from: &Self) {
+        self.gap_baseline.clone_from(&from.gap_baseline);
+        self.first_token_baselines.clone_from(&from.first_token_baselines);
     }
 
     pub fn forget_baselines(&mut self) {
@@ -302,6 +334,18 @@ impl Timing {
 
     pub fn expected_first_token_ms(&self, tokens: u64) -> Option<f64> {
         self.first_token_baselines.expected_ms(tokens)
+    }
+
+    pub fn has_baselines(&self) -> bool {
+        self.gap_baseline.ms().is_some() || self.first_token_baselines.is_known()
+    }
+
+    pub fn is_unanswered(&self) -> bool {
+        self.unanswered
+    }
+
+    pub(super) fn pace(&self) -> Option<Pace> {
+        Some(Pace { cv: self.cv()? as f32, gap_ms: self.gap_ms()? as f32 })
     }
 
     pub fn cv(&self) -> Option<f64> {

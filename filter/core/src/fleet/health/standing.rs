@@ -1,4 +1,4 @@
-//! A backend's standing under one rule: healthy, loaded, or on its way back.
+//! A server's standing under one rule: healthy, loaded, or on its way back.
 
 use core::time::Duration;
 
@@ -6,13 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::{ALPHA, Ewma, Served};
 use super::failures::Failures;
-use super::signals::{Limits, SampleContext, Timing};
+use super::limits::Limits;
+use super::signals::{SampleContext, Timing};
 use crate::config::LoadSignal;
-use crate::fleet::report::{Arrival, FirstToken, Report, SampleSource};
+use crate::fleet::report::{Arrival, Failure, FirstToken, ProbeCost, Report, SampleSource};
 use crate::names::Signal;
 use crate::time::Instant;
 
 const GOOD_PROBES: u8 = 3;
+
+/// After probes that cost their callers time, the next waits for up to this many probe intervals.
+const LONGEST_PROBE_WAIT: u32 = 12;
+
+/// If no stream comes along for this many probe intervals, other calls must do as probes.
+const STREAMLESS_INTERVALS: u32 = 2 * LONGEST_PROBE_WAIT;
 
 /// Traffic returns over this many probe intervals, starting at one interval's worth.
 const RAMP_INTERVALS: f64 = 6.0;
@@ -38,16 +45,12 @@ pub enum State {
     Healthy,
     Loaded {
         signal: Signal,
+        /// The next probe is due one interval after this, which may lie in the future.
         probed: Instant,
         good_probes: u8,
     },
     /// `share` is that at the change of state. `cuts` counts those since a good answer.
-    Returning {
-        signal: Signal,
-        share: f64,
-        slowly: bool,
-        cuts: u8,
-    },
+    Returning { signal: Signal, share: f64, slowly: bool, cuts: u8 },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -95,20 +98,33 @@ impl Health {
 
     /// The standing in words, with the figures behind it.
     pub fn describe(&self, now: Instant, limits: Limits<'_>) -> String {
+        let state = match self.state {
+            _ if !self.paused_for(now, None).is_zero() => "loaded",
+            State::Healthy => return "healthy".into(),
+            State::Returning { .. } => "returning",
+            State::Loaded { .. } => "loaded",
+        };
+        format!("{state}: {}", self.reason(now, limits))
+    }
+
+    /// Why it does not get all its traffic.
+    pub fn reason(&self, now: Instant, limits: Limits<'_>) -> String {
         let (timing, paused) = (&self.timing, self.paused_for(now, None));
         let figure = |value: Option<f64>| (value.unwrap_or(0.0) * 100.0).round() / 100.0;
         let signal = match self.state {
-            _ if !paused.is_zero() => {
-                return format!("loaded: throttled for {} ms", paused.as_millis());
-            }
-            State::Healthy => return "healthy".into(),
-            State::Returning { share, .. } => {
-                return format!("returning: it gets {}% of its traffic", (share * 100.0).round());
-            }
+            _ if !paused.is_zero() => return format!("throttled for {} ms", paused.as_millis()),
             State::Loaded { signal, .. } => signal,
+            State::Healthy | State::Returning { .. } => {
+                let share = self.share(now, limits.routing.probe_interval);
+                return format!("it gets {}% of its traffic", (share * 100.0).round());
+            }
         };
         let evidence = match signal {
-            Signal::Cv => format!("{}, over the limit of {}", figure(timing.cv()), limits.max_cv),
+            Signal::Cv => format!(
+                "{}, over the limit of {}",
+                figure(timing.cv()),
+                figure(Some(limits.max_cv))
+            ),
             Signal::MeanGap => format!(
                 "{} ms, against a baseline of {} ms",
                 figure(timing.gap_ms()),
@@ -117,7 +133,7 @@ impl Health {
             Signal::FirstToken => format!("at {} times its baseline", figure(timing.slowdown())),
             _ => "in a row".into(),
         };
-        format!("loaded: {signal} {evidence}")
+        format!("{signal} {evidence}")
     }
 
     /// How long the backend is paused for this client, or, with none, for clients in general.
@@ -127,6 +143,26 @@ impl Health {
             None => !self.served.other_than(now, only),
         });
         if applies { self.paused_until - now } else { Duration::ZERO }
+    }
+
+    pub fn last_served(&self) -> Option<Instant> {
+        self.served.last()
+    }
+
+    pub fn has_open_failure(&self) -> bool {
+        !self.failures.is_clear()
+    }
+
+    pub fn is_spotless(&self, now: Instant) -> bool {
+        self.state == State::Healthy && self.failures.is_clear() && now >= self.paused_until
+    }
+
+    pub fn adopt_baselines(&mut self, from: &Self) {
+        self.timing.adopt_baselines(&from.timing);
+    }
+
+    pub fn forget_baselines(&mut self) {
+        self.timing.forget_baselines();
     }
 
     pub fn timing(&self) -> &Timing {
@@ -159,11 +195,64 @@ impl Health {
         matches!(self.state, State::Loaded { probed, .. } if now - probed >= interval)
     }
 
-    /// Takes the one probe of this interval, if nobody has.
-    pub fn take_probe(&mut self, now: Instant, interval: Duration) -> bool {
+    /// Whether its last probe was good, or the next is long overdue.
+    pub fn probe_is_pressing(&self, now: Instant, interval: Duration) -> bool {
+        let long = interval.saturating_mul(LONGEST_PROBE_WAIT);
+        matches!(self.state, State::Loaded { probed, good_probes, .. } if good_probes > 0 || now - probed >= long)
+    }
+
+    /// Whether only a stream can show that its trouble has passed, and one can be expected.
+    pub fn needs_stream(&self, now: Instant, interval: Duration, fell_silent: bool) -> bool {
+        let State::Loaded { signal, probed, good_probes } = self.state else { return false };
+        let streamless = now - probed >= interval.saturating_mul(STREAMLESS_INTERVALS)
+            || (good_probes > 0 && !self.has_streams(now, interval));
+        (signal != Signal::Failures || fell_silent || self.failures.came_mid_stream())
+            && !streamless
+    }
+
+    fn has_streams(&self, now: Instant, interval: Duration) -> bool {
+        now - self.timed.unwrap_or(self.since) < interval.saturating_mul(STREAMLESS_INTERVALS)
+    }
+
+    /// Whether only a whole answer can show that its trouble has passed.
+    pub fn needs_whole_answer(&self) -> bool {
+        self.failures.came_mid_stream()
+    }
+
+    /// Plans the next probe. `costly` counts those in a row that have cost their callers time.
+    pub fn end_probe(
+        &mut self,
+        now: Instant,
+        limits: Limits<'_>,
+        by: SampleSource,
+        cost: ProbeCost,
+        costly: &mut u8,
+    ) {
+        let State::Loaded { signal, probed, good_probes } = &mut self.state else {
+            return *costly = 0;
+        };
+        let was_slow = *good_probes == 0 && matches!(signal, Signal::MeanGap | Signal::FirstToken);
+        let was_slow = was_slow && self.timing.has_baselines();
+        if cost == ProbeCost::Time || (cost == ProbeCost::Answer && was_slow) {
+            *costly = costly.saturating_add(1);
+            let intervals = 2u32.saturating_pow((*costly).into()).min(LONGEST_PROBE_WAIT);
+            let interval = limits.routing.probe_interval;
+            *probed = now + interval.saturating_mul(intervals - 1);
+            // Only a probe can start the learning of new baselines.
+            if *signal != Signal::Failures {
+                *probed = (*probed)
+                    .min(now.max(self.since + interval.saturating_mul(RELEARN_INTERVALS - 1)));
+            }
+        } else {
+            (*costly, *probed) = (0, by.dispatched);
+        }
+    }
+
+    /// Takes the one probe, if it is due. The next waits for its end, or else for `at_most`.
+    pub fn take_probe(&mut self, now: Instant, interval: Duration, at_most: Duration) -> bool {
         let due = self.probe_is_due(now, interval);
         if let (State::Loaded { probed, .. }, true) = (&mut self.state, due) {
-            *probed = now;
+            *probed = now + at_most;
         }
         due
     }
@@ -178,9 +267,41 @@ impl Health {
                 Report::FirstToken(_, Arrival::Missing) => false,
                 Report::FirstToken(first, _) => timing.first_token_is_good(limits, first),
                 Report::Gaps { sample, .. } => timing.gaps_are_good(limits, sample),
-                Report::Sent | Report::Completed { .. } | Report::Usage { .. } => true,
-                Report::Failed { .. } | Report::Throttled(_) => false,
+                Report::Failed(_) | Report::Throttled(_) | Report::Probed(_) => false,
+                _ => true,
             }
+    }
+
+    /// Takes in a report from one of its replicas, which is judged by itself. Only a healthy one
+    /// moves the baselines.
+    pub fn learn(
+        &mut self,
+        now: Instant,
+        limits: Limits<'_>,
+        by: SampleSource,
+        report: Report,
+        healthy: bool,
+    ) {
+        self.finish_return(now, limits.routing.probe_interval);
+        let served = self.served;
+        let context = SampleContext { now, by, served: &served, limits, healthy, loaded: false };
+        match report {
+            Report::FirstToken(first, Arrival::InTime | Arrival::Late) => {
+                self.timing.add_first_token(context, first, Arrival::InTime);
+                self.timed = Some(now);
+            }
+            Report::Gaps { sample, .. } => {
+                self.timing.add_gaps(context, sample);
+                self.timed = Some(now);
+            }
+            Report::Completed { generation_ms, .. } => {
+                self.generation_ms.add(generation_ms, ALPHA);
+                self.failures.note_success(by);
+                self.served.note(now, by.client);
+                self.note_answer(now, true);
+            }
+            _ => {}
+        }
     }
 
     pub fn add_report(
@@ -191,10 +312,7 @@ impl Health {
         report: Report,
     ) {
         let interval = limits.routing.probe_interval;
-        if matches!(self.state, State::Returning { .. }) && self.share(now, interval) >= 1.0 {
-            self.state = State::Healthy;
-            self.recovering_until = now + interval.saturating_mul(RAMP_INTERVALS as u32);
-        }
+        self.finish_return(now, interval);
         // What was sent before the last change of state says nothing about its effect.
         let current = by.dispatched >= self.since;
         let served = self.served;
@@ -235,17 +353,25 @@ impl Health {
                 self.generation_ms.add(generation_ms, ALPHA);
                 let is_verdict = !judged || self.failures.came_mid_stream();
                 self.failures.note_success(by);
-                (None, is_verdict.then(|| good_start(&self.timing, first_token)))
+                let shows_signal = match self.state {
+                    State::Loaded { signal: Signal::Cv | Signal::MeanGap, .. } => judged,
+                    State::Loaded { signal: Signal::FirstToken, .. } => first_token.is_some(),
+                    _ => true,
+                };
+                let counts = shows_signal || !self.has_streams(now, interval);
+                (None, (is_verdict && counts).then(|| good_start(&self.timing, first_token)))
             }
             Report::Sent => return self.failures.note_attempt(now),
-            Report::Usage { .. } => return,
-            Report::Failed { .. } | Report::Throttled(_)
+            Report::Usage { .. } | Report::Prompt { .. } | Report::Probed(_) => return,
+            Report::Failed(_) | Report::Throttled(_)
                 if !limits.routing.uses(LoadSignal::Failures) =>
             {
                 return;
             }
-            Report::Failed { mid_stream } => {
-                if mid_stream {
+            Report::Failed(failure) => {
+                if let Failure::Error { mid_stream: true } | Failure::Other { mid_stream: true } =
+                    failure
+                {
                     self.failures.note_mid_stream();
                 }
                 let returning = current && matches!(self.state, State::Returning { .. });
@@ -276,6 +402,13 @@ impl Health {
         {
             self.timing.forget_baselines();
             self.since = now;
+        }
+    }
+
+    fn finish_return(&mut self, now: Instant, interval: Duration) {
+        if matches!(self.state, State::Returning { .. }) && self.share(now, interval) >= 1.0 {
+            self.state = State::Healthy;
+            self.recovering_until = now + interval.saturating_mul(RAMP_INTERVALS as u32);
         }
     }
 

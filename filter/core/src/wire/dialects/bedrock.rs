@@ -6,7 +6,7 @@ use crate::wire::errors::{self, Failure};
 use crate::wire::event::{Event, Quiet, count};
 use crate::wire::frames;
 use crate::wire::operation::Route;
-use crate::wire::request::{REQUEST, RequestFields, THINKING};
+use crate::wire::request::{PLAIN_PROMPT, REQUEST, RequestFields, THINKING};
 use crate::wire::shape::{Shape, Value, ignored, leaf, object};
 
 pub static SPEC: Spec = Spec {
@@ -23,12 +23,13 @@ pub static SPEC: Spec = Spec {
         ("max_tokens_to_sample", &leaf(RequestFields::cap::<1>)),
         ("max_gen_len", &leaf(RequestFields::cap::<1>)),
         ("max_completion_tokens", &leaf(RequestFields::cap::<2>)),
-        ("inputText", &ignored().when_present(RequestFields::prompt)),
+        ("inputText", &PLAIN_PROMPT),
         ("additionalModelRequestFields", &THINKING),
     ])
     .and(&REQUEST)
     .on(RequestFields::body),
     model_in_body: false,
+    keeps_state: false,
     streams_by_default: true,
     // Each maker has its own name and default for the cap, so one is lowered but never added.
     cap: CapRules::NEVER_ADDED,

@@ -22,6 +22,7 @@ pub static SPEC: Spec = Spec {
     .on(RequestFields::body),
     model_in_body: true,
     streams_by_default: false,
+    keeps_state: false,
     // OpenAI's reasoning models refuse `max_tokens`.
     cap: CapRules::named("max_completion_tokens"),
     event: &EVENT,

@@ -21,6 +21,7 @@ pub static SPEC: Spec = Spec {
         .and(&REQUEST)
         .on(RequestFields::body),
     model_in_body: false,
+    keeps_state: false,
     streams_by_default: true,
     cap: CapRules {
         parent: Some("generationConfig"),

@@ -12,11 +12,13 @@ pub static SPEC: Spec = Spec {
     request: &object(&[
         ("generation_config", &CONFIG),
         ("agent", &leaf(RequestFields::agent)),
-        ("previous_interaction_id", &leaf(RequestFields::reference)),
+        ("previous_interaction_id", &leaf(RequestFields::earlier_response)),
+        ("background", &leaf(RequestFields::background)),
     ])
     .and(&REQUEST)
     .on(RequestFields::body),
     cap: CapRules { parent: Some("generation_config"), ..CapRules::named("max_output_tokens") },
+    keeps_state: true,
     event: &EVENT,
     error_body,
     error_event,
@@ -43,8 +45,13 @@ static EVENT: Shape<Event> = object(&[
 .and(&INTERACTION)
 .on(anthropic::conclude);
 
-static INTERACTION: Shape<Event> =
-    object(&[("status", &leaf(status)), ("usage", &USAGE), ("error", &ERROR)]).and(&ENVELOPE);
+static INTERACTION: Shape<Event> = object(&[
+    ("id", &leaf(Event::response_id)),
+    ("status", &leaf(status)),
+    ("usage", &USAGE),
+    ("error", &ERROR),
+])
+.and(&ENVELOPE);
 
 static STEP: Shape<Event> = object(&[("type", &leaf(step_type))]);
 

@@ -75,6 +75,10 @@ dialects! {
 }
 
 impl Api {
+    pub(crate) fn keeps_state(self) -> bool {
+        self.spec().keeps_state
+    }
+
     /// The JSON body of an HTTP error that the dialect's clients understand.
     pub fn error_body(self, failure: &Failure<'_>) -> Vec<u8> {
         (self.spec().error_body)(failure).into_bytes()
@@ -116,6 +120,8 @@ pub struct Spec {
     pub request: &'static Shape<RequestFields>,
     pub model_in_body: bool,
     pub streams_by_default: bool,
+    /// A call may refer to what an earlier one has left on its backend.
+    pub keeps_state: bool,
     pub cap: CapRules,
     /// The shape of an event, and of a whole response.
     pub event: &'static Shape<Event>,

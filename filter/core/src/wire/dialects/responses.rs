@@ -9,13 +9,18 @@ use crate::wire::operation::Route;
 use crate::wire::repeat::Hole;
 use crate::wire::request::{REQUEST, RequestFields};
 use crate::wire::shape::{Shape, Value, leaf, object};
+use crate::wire::state;
 
 pub static SPEC: Spec = Spec {
     routes: &[Route::new("/responses", None).ambiguous()],
     request: &object(&[
         ("max_output_tokens", &leaf(RequestFields::cap::<0>)),
-        ("previous_response_id", &leaf(RequestFields::reference)),
-        ("conversation", &leaf(RequestFields::reference)),
+        ("previous_response_id", &leaf(RequestFields::earlier_response)),
+        (
+            "conversation",
+            &object(&[("id", &leaf(RequestFields::conversation))]).on(RequestFields::conversation),
+        ),
+        ("background", &leaf(RequestFields::background)),
         (
             "prompt",
             &object(&[("id", &leaf(RequestFields::reference))]).when_present(RequestFields::prompt),
@@ -24,6 +29,7 @@ pub static SPEC: Spec = Spec {
     .and(&REQUEST)
     .on(RequestFields::body),
     cap: CapRules { least: 16, ..CapRules::named("max_output_tokens") },
+    keeps_state: true,
     event: &EVENT,
     error_event,
     ..chat::SPEC
@@ -34,15 +40,16 @@ static EVENT: Shape<Event> = object(&[
     ("delta", &leaf(Event::hidden_delta)),
     ("sequence_number", &leaf(sequence_number)),
     ("obfuscation", &leaf(Event::varies)),
-    ("item", &object(&[("type", &leaf(item_type))])),
+    ("item", &object(&[("type", &leaf(item_type)), ("encrypted_content", &leaf(encrypted))])),
     ("response", &NESTED_RESPONSE),
     // Only a whole response has its output here.
-    ("output", &object(&[("type", &leaf(Event::whole_item_type))])),
+    ("output", &object(&[("type", &leaf(Event::whole_item_type))]).and(&OUTPUT)),
 ])
 .and(&RESPONSE)
 .on(conclude);
 
 static RESPONSE: Shape<Event> = object(&[
+    ("id", &leaf(Event::response_id)),
     ("usage", &USAGE),
     ("error", &ERROR),
     ("incomplete_details", &object(&[("reason", &leaf(Event::fail_if_fault))])),
@@ -52,7 +59,14 @@ static RESPONSE: Shape<Event> = object(&[
 
 /// Most of it echoes the request, in every event that has it.
 static NESTED_RESPONSE: Shape<Event> =
-    object(&[("status", &leaf(Event::fail_if_fault))]).and(&RESPONSE).only();
+    object(&[("status", &leaf(Event::fail_if_fault)), ("output", &OUTPUT)]).and(&RESPONSE).only();
+
+/// The items of a whole response. OpenAI encrypts an item anew for each event that has it.
+static OUTPUT: Shape<Event> = object(&[
+    ("id", &leaf(|event: &mut Event, value| state::note(&mut event.made.item, value))),
+    ("encrypted_content", &leaf(encrypted)),
+])
+.only();
 
 static USAGE: Shape<Event> = object(&[
     ("input_tokens", count!(Input)),
@@ -96,6 +110,10 @@ fn item_type(event: &mut Event, value: &Value<'_>) {
         // Reasoning, and built-in tools, whose results the model must read before it goes on.
         _ => Quiet::UntilNext,
     });
+}
+
+fn encrypted(event: &mut Event, value: &Value<'_>) {
+    state::note(&mut event.made.encrypted, value);
 }
 
 fn sequence_number(event: &mut Event, value: &Value<'_>) {

@@ -1,7 +1,9 @@
 //! The keys of a request body that matter, and what is kept of each.
 
 use super::edits::{Limit, Places};
+use super::prompt::PromptReader;
 use crate::wire::shape::{Json, Shape, Sink, Value, ignored, leaf, object};
+use crate::wire::state::{self, StateId, StateIds};
 
 const BYTES_PER_TOKEN: usize = 4;
 /// What an inline image, sound or file is taken to cost, since its size says little about that.
@@ -14,7 +16,7 @@ const LEAST_THINKING_BUDGET: u64 = 1024;
 const REASONING_MODELS: [&str; 7] = ["gpt-5", "o1", "o3", "o4", "gemini-2.5", "gemini-3", "grok-4"];
 
 /// What the scanner has met. Of a repeated key the last counts, as in the servers' own parsers.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Default)]
 pub struct RequestFields {
     model: Option<String>,
     stream: Option<bool>,
@@ -28,6 +30,12 @@ pub struct RequestFields {
     offers_tools: bool,
     mentions_reasoning: bool,
     declines_reasoning: bool,
+    prompt: PromptReader,
+    cache_key: Option<StateId>,
+    refers_to: StateIds,
+    /// The id of the message that is being read, and whether it only stands for a stored item.
+    item: (Option<StateId>, bool),
+    is_background: bool,
 }
 
 impl Sink for RequestFields {
@@ -53,6 +61,26 @@ impl RequestFields {
     pub fn estimate_tokens(&self, body_len: usize) -> u64 {
         let text = body_len.saturating_sub(self.encoded_bytes).div_ceil(BYTES_PER_TOKEN) as u64;
         text.saturating_add(self.attachments.saturating_mul(TOKENS_PER_ATTACHMENT))
+    }
+
+    pub fn prompt_reader(&self) -> &PromptReader {
+        &self.prompt
+    }
+
+    pub fn read_whole_prompt(&mut self) {
+        self.prompt.read_all();
+    }
+
+    pub fn cache_key(&self) -> Option<u64> {
+        self.cache_key.map(StateId::hash)
+    }
+
+    pub fn refers_to(&self) -> StateIds {
+        self.refers_to
+    }
+
+    pub fn is_background(&self) -> bool {
+        self.is_background
     }
 
     pub fn offers_tools(&self) -> bool {
@@ -107,8 +135,45 @@ impl RequestFields {
         self.has_prompt = true;
     }
 
+    /// A key that other services have too, and that is no sign of an LLM call.
+    fn foreign(&mut self) {
+        self.has_other_keys = true;
+    }
+
     pub fn reference(&mut self, value: &Value<'_>) {
         self.has_reference |= value.has_content();
+    }
+
+    pub fn earlier_response(&mut self, value: &Value<'_>) {
+        self.reference(value);
+        state::note(&mut self.refers_to.response, value);
+    }
+
+    pub fn conversation(&mut self, value: &Value<'_>) {
+        self.reference(value);
+        state::note(&mut self.refers_to.conversation, value);
+    }
+
+    pub fn background(&mut self, value: &Value<'_>) {
+        self.is_background = value.is_true();
+    }
+
+    pub fn text(&mut self, text: &[u8]) {
+        self.prompt.message_text(text);
+    }
+
+    fn message(&mut self, value: &Value<'_>) {
+        if value.closes() {
+            self.prompt.end_message();
+            if let (id @ Some(_), true) = core::mem::take(&mut self.item) {
+                self.refers_to.item = id;
+            }
+        }
+    }
+
+    fn encrypted(&mut self, value: &Value<'_>) {
+        self.encoded(value);
+        state::note(&mut self.refers_to.encrypted, value);
     }
 
     /// An agent chooses its own tools, reasons as it sees fit, and takes no generation settings.
@@ -165,7 +230,13 @@ pub static REQUEST: Shape<RequestFields> = object(&[
     ("messages", &PROMPT),
     ("input", &PROMPT),
     ("contents", &PROMPT),
-    ("prompt", &ignored().when_present(RequestFields::prompt)),
+    ("prompt", &PLAIN_PROMPT),
+    ("inputs", &ignored().reads_text(RequestFields::text).when_present(RequestFields::foreign)),
+    ("system", &SYSTEM),
+    ("instructions", &SYSTEM),
+    ("systemInstruction", &SYSTEM),
+    ("system_instruction", &SYSTEM),
+    ("prompt_cache_key", &leaf(|fields, value| state::note(&mut fields.cache_key, value))),
     ("images", &ATTACHMENT),
     ("min_tokens", &leaf(|fields, value| fields.places.min_tokens = Limit::read(value))),
     ("tools", &TOOL),
@@ -205,11 +276,29 @@ static REASONING: Shape<RequestFields> = object(&[
 ])
 .on(RequestFields::reasoning);
 
-static PROMPT: Shape<RequestFields> = object(MESSAGE_KEYS).when_present(RequestFields::prompt);
-static MESSAGE: Shape<RequestFields> = object(MESSAGE_KEYS).only();
+pub static PLAIN_PROMPT: Shape<RequestFields> =
+    ignored().reads_text(RequestFields::text).when_present(RequestFields::prompt);
 
-/// The ways from a message to its attachments, in all dialects.
+static SYSTEM: Shape<RequestFields> = object(&[("text", &SYSTEM), ("parts", &SYSTEM)])
+    .only()
+    .reads_text(|fields: &mut RequestFields, text| fields.prompt.system_text(text))
+    .when_present(RequestFields::foreign);
+
+static PROMPT: Shape<RequestFields> = object(&[
+    ("role", &leaf(|fields: &mut RequestFields, value| fields.prompt.role(value.word()))),
+    ("id", &leaf(|fields: &mut RequestFields, value| state::note(&mut fields.item.0, value))),
+    ("type", &leaf(|fields, value| fields.item.1 = value.word() == b"item_reference")),
+])
+.and(&MESSAGE)
+.on(RequestFields::message)
+.reads_text(RequestFields::text)
+.when_present(RequestFields::prompt);
+
+static MESSAGE: Shape<RequestFields> = object(MESSAGE_KEYS).only().reads_text(RequestFields::text);
+
+/// The ways from a message to its text and its attachments, in all dialects.
 static MESSAGE_KEYS: &[(&str, &Shape<RequestFields>)] = &[
+    ("text", &MESSAGE),
     ("content", &MESSAGE),
     ("parts", &MESSAGE),
     ("output", &MESSAGE),
@@ -230,7 +319,7 @@ static MESSAGE_KEYS: &[(&str, &Shape<RequestFields>)] = &[
     ("video_url", &ATTACHMENT),
     ("signature", &SEALED),
     ("thoughtSignature", &SEALED),
-    ("encrypted_content", &SEALED),
+    ("encrypted_content", &leaf(RequestFields::encrypted)),
 ];
 static ATTACHMENT: Shape<RequestFields> =
     object(&[("url", &ATTACHMENT)]).on(RequestFields::attachment);

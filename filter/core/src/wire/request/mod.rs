@@ -2,13 +2,17 @@
 
 mod edits;
 mod fields;
+mod prompt;
 
 pub use edits::{Edit, apply_edits};
-pub use fields::{REQUEST, RequestFields, THINKING};
+pub use fields::{PLAIN_PROMPT, REQUEST, RequestFields, THINKING};
 
+use self::edits::Places;
+use self::prompt::PromptKeys;
 use super::dialects::Api;
 use super::json::Scanner;
 use super::operation::Operation;
+use super::state::{StateId, StateIds};
 
 /// Reads a request body as it arrives, without keeping it.
 pub struct RequestScanner {
@@ -23,6 +27,11 @@ impl RequestScanner {
         let operation = operation.into();
         let scanner = Scanner::new(operation.dialect.spec().request);
         Self { operation, scanner, fields: RequestFields::default(), len: 0 }
+    }
+
+    /// Before any of the body: hash enough of the prompt for [`RequestFacts::prefixes`].
+    pub fn read_prefixes(&mut self) {
+        self.fields.read_whole_prompt();
     }
 
     pub fn push(&mut self, chunk: &[u8]) {
@@ -47,7 +56,15 @@ impl RequestScanner {
             is_llm_call,
             offers_tools: fields.offers_tools(),
             may_reason_unseen: fields.may_reason(model),
-            editable: may_edit.then(|| Box::new(fields.clone())),
+            is_background: fields.is_background(),
+            cache_key: fields.cache_key(),
+            prompt: fields.prompt_reader().keys(),
+            // Other APIs have encrypted content too, but any server of the model can read that.
+            refers_to: if spec.keeps_state { fields.refers_to() } else { StateIds::default() },
+            editable: may_edit.then(|| {
+                let model = fields.model_name().map(Into::into);
+                Box::new(Editable { model, places: fields.places().clone() })
+            }),
         }
     }
 
@@ -78,8 +95,18 @@ pub struct RequestFacts {
     is_llm_call: Option<bool>,
     offers_tools: bool,
     may_reason_unseen: bool,
+    is_background: bool,
+    cache_key: Option<u64>,
+    prompt: PromptKeys,
+    refers_to: StateIds,
     /// Set if the body is a whole JSON object and an LLM call.
-    editable: Option<Box<RequestFields>>,
+    editable: Option<Box<Editable>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Editable {
+    model: Option<String>,
+    places: Places,
 }
 
 impl RequestFacts {
@@ -100,12 +127,41 @@ impl RequestFacts {
         self.may_reason_unseen
     }
 
+    /// Whether the backend goes on with the call when its client has left.
+    pub fn is_background(&self) -> bool {
+        self.is_background
+    }
+
+    /// A hash of the body's `prompt_cache_key`.
+    pub fn cache_key(&self) -> Option<u64> {
+        self.cache_key
+    }
+
+    /// Hashes of ever longer beginnings of the prompt, after [`RequestScanner::read_prefixes`].
+    pub fn prefixes(&self) -> &[u64] {
+        &self.prompt.prefixes
+    }
+
+    /// A hash of what came before the model's first reply. A conversation's turns have the same.
+    pub fn opening(&self) -> u64 {
+        self.prompt.opening
+    }
+
+    /// What the call refers to, of the things that one backend has made.
+    pub(crate) fn refers_to(&self) -> impl Iterator<Item = StateId> + use<> {
+        self.refers_to.all()
+    }
+
+    pub(crate) fn conversation(&self) -> Option<StateId> {
+        self.refers_to.conversation
+    }
+
     /// The edits, in order, that put `model` in the body and keep its output within
     /// `max_output_tokens`. Only an LLM call whose body is a whole JSON object gets any.
     pub fn edits(&self, model: Option<&str>, max_output_tokens: Option<u64>) -> Vec<Edit> {
-        let Some(fields) = &self.editable else { return Vec::new() };
-        let mut editor = fields.places().editor();
-        if let Some(model) = model.filter(|model| fields.model_name() != Some(model)) {
+        let Some(body) = &self.editable else { return Vec::new() };
+        let mut editor = body.places.editor();
+        if let Some(model) = model.filter(|model| body.model.as_deref() != Some(model)) {
             editor.set_model(model, self.needs_model);
         }
         if let Some(max) = max_output_tokens {

@@ -78,6 +78,9 @@ impl Host for ModelHost {
             Property::RequestSize => {
                 (state.current_exchange().request_size as u64).to_le_bytes().into()
             }
+            Property::UpstreamAddress => b"10.0.0.1:8000".into(),
+            Property::UpstreamHosts => 1u64.to_le_bytes().into(),
+            Property::PickedEndpoints => Vec::new(),
             Property::Claim => {
                 state.current_exchange().filter_state.get(CLAIM).cloned().unwrap_or_default().into()
             }

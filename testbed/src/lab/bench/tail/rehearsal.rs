@@ -1,172 +1,75 @@
-//! The workload on a simulated clock: the core's simulator, in front of the GPUs' engines. A seed
-//! takes a moment here and always ends the same, so tests can hold routing to its figures over many.
+//! The workload on a simulated clock, over many seeds.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde_json::Value;
-use tokenclock_core::names::Cause;
-use tokenclock_core::sim::{Ask, Script, Servers, Setup, Sim, Step};
+use tokenclock_core::sim::{Ask, Setup, Sim};
 
 use super::score::Run;
 use super::sdk::{Fate, Seen};
 use super::workload::{self, Arrival, Trouble};
-use crate::lab::mock::gpu::{Competitors, Engine, JobId, Profile, Prompt, Token};
-
-const PREFERRED: usize = 0;
-
-/// A request that a GPU has.
-struct Job {
-    gpu: usize,
-    id: JobId,
-    call: usize,
-    /// How many more tokens come before a stall.
-    flows_for: u32,
-}
-
-struct Gpus {
-    now: Duration,
-    engines: [Engine; 2],
-    trouble: Option<Trouble>,
-    /// After how many tokens half of the preferred GPU's new answers stall.
-    stalls_after: Option<u32>,
-    rng: fastrand::Rng,
-    arrivals: Vec<Arrival>,
-    jobs: BTreeMap<u32, Job>,
-    /// What has been sent to the proxy, and not read yet.
-    sent: VecDeque<(u32, Step)>,
-    run: Run,
-}
+use crate::lab::bench::rehearsal::{Gpus, Work};
+use crate::lab::mock::gpu::{Competitors, Prompt};
 
 /// Clients do not retry here, and gaps are not recorded.
 fn run(config: &Value, seed: u64, troubled: bool) -> Run {
-    let mut sim = Sim::with_servers(Setup::TwoHops, Gpus::new(seed));
+    let profiles = [("a", workload::preferred_gpu(seed)), ("b", workload::fallback_gpu(seed))];
+    let mut sim = Sim::with_servers(Setup::TwoHops, Gpus::new(profiles, seed));
     sim.start_worker(config, seed);
+    let (arrivals, mut trouble) = (workload::arrivals(seed), None);
     for second in 1..=workload::LENGTH.as_secs() + 1 {
         let end = Duration::from_secs(second);
-        while let Some(next) = sim.servers.arrivals.get(sim.calls.len()).filter(|it| it.at < end) {
-            let (at, body) = (next.at, serde_json::from_slice(&next.call.payload()).unwrap());
-            sim.run_until(at);
-            sim.send(0, Ask::posting(body));
+        while let Some(next) = arrivals.get(sim.calls.len()).filter(|it| it.at < end) {
+            let body = next.call.payload();
+            sim.run_until(next.at);
+            sim.servers.expect(Prompt::unique(body.len() as u32 / 4), next.output_tokens as u32);
+            sim.send(0, Ask::posting(serde_json::from_slice(&body).unwrap()));
         }
         sim.run_until(end);
         if troubled {
-            sim.servers.follow_troubles();
+            follow_troubles(&mut sim.servers, second, &mut trouble);
         }
     }
     sim.settle();
-    let Gpus { engines, run, .. } = sim.servers;
-    Run { wasted_ms: engines.iter().map(|engine| engine.stats().wasted_ms).sum(), ..run }
-}
-
-impl Gpus {
-    fn new(seed: u64) -> Self {
-        let profiles = [workload::preferred_gpu(seed), workload::fallback_gpu(seed)];
-        let arrivals = workload::arrivals(seed);
-        let unanswered = |arrival: &Arrival| Seen {
-            at_s: arrival.at.as_secs_f64(),
-            fate: Fate::Failed,
-            first_token_s: None,
-            longest_gap_s: None,
-        };
-        Self {
-            now: Duration::ZERO,
-            engines: profiles.map(|it| Engine::new(Profile { load_time: Duration::ZERO, ..it })),
-            trouble: None,
-            stalls_after: None,
-            rng: fastrand::Rng::with_seed(!seed),
-            run: Run { calls: arrivals.iter().map(unanswered).collect(), ..Run::default() },
-            arrivals,
-            jobs: BTreeMap::new(),
-            sent: VecDeque::new(),
-        }
-    }
-
-    fn follow_troubles(&mut self) {
-        let second = self.now.as_secs();
-        let current = workload::TROUBLES.into_iter().find(|(_, when)| when.contains(&second));
-        let stalls = current.as_ref().filter(|(trouble, _)| *trouble == Trouble::Stalls);
-        self.stalls_after = stalls.map(|(_, when)| {
-            workload::STALLS_AFTER[usize::from(2 * second >= when.start + when.end)]
-        });
-        let trouble = current.map(|(trouble, _)| trouble);
-        if std::mem::replace(&mut self.trouble, trouble) == trouble {
-            return;
-        }
-        let engine = &mut self.engines[PREFERRED];
-        engine.set_competitors(trouble.map_or(Competitors::NONE, Trouble::competitors));
-        if trouble == Some(Trouble::Restart) {
-            engine.restart(self.now);
-            let lost = self.jobs.extract_if(.., |_, job| job.gpu == PREFERRED);
-            self.sent.extend(lost.map(|(id, _)| (id, Step::Reset(Cause::Connection))));
-        }
-        self.advance();
-    }
-
-    fn advance(&mut self) {
-        for gpu in 0..self.engines.len() {
-            for token in self.engines[gpu].advance(self.now) {
-                self.deliver(gpu, token);
-            }
-        }
-    }
-
-    fn deliver(&mut self, gpu: usize, token: Token) {
-        let mut jobs = self.jobs.iter_mut();
-        let Some((&id, job)) = jobs.find(|(_, job)| (job.gpu, job.id) == (gpu, token.job)) else {
-            return;
-        };
-        let Some(flows_for) = job.flows_for.checked_sub(1) else {
-            return self.engines[gpu].cancel(token.job);
-        };
-        job.flows_for = flows_for;
-        let (arrival, seen) = (&self.arrivals[job.call], &mut self.run.calls[job.call]);
-        let waited = self.now - arrival.at;
-        seen.first_token_s.get_or_insert(waited.as_secs_f64());
-        let mut script = Script::silent().token();
-        if token.last {
-            seen.fate = if waited <= arrival.budget { Fate::InBudget } else { Fate::Late };
-            script = script.finish();
-        }
-        self.sent.extend(script.0.into_iter().map(|step| (id, step)));
+    let Gpus { engines, work, .. } = &sim.servers;
+    Run {
+        calls: arrivals.iter().zip(work).map(seen).collect(),
+        attempts: ["a", "b"].map(|gpu| engines[gpu].stats().requests),
+        wasted_ms: engines.values().map(|engine| engine.stats().wasted_ms).sum(),
+        cpu_s: 0.0,
     }
 }
 
-impl Servers for Gpus {
-    fn start(&mut self, now: Duration, id: u32, backend: &str, call: usize) {
-        let gpu = usize::from(backend == "b");
-        if gpu == PREFERRED && self.trouble == Some(Trouble::Restart) {
-            return self.sent.push_back((id, Step::Reset(Cause::Refused)));
-        }
-        let arrival = &self.arrivals[call];
-        let prompt = Prompt::unique(arrival.call.payload().len() as u32 / 4);
-        let job = self.engines[gpu].submit(now, prompt, arrival.output_tokens as u32);
-        let stalls = self.stalls_after.is_some() && gpu == PREFERRED && self.rng.bool();
-        let flows_for = if stalls { self.stalls_after.unwrap_or(0) } else { u32::MAX };
-        self.jobs.insert(id, Job { gpu, id: job, call, flows_for });
-        self.run.attempts[gpu] += 1;
-        self.sent.extend(Script::opens().0.into_iter().map(|step| (id, step)));
+fn seen((arrival, work): (&Arrival, &Work)) -> Seen {
+    Seen {
+        at_s: arrival.at.as_secs_f64(),
+        fate: match work.finished {
+            Some(end) if end - arrival.at <= arrival.budget => Fate::InBudget,
+            Some(_) => Fate::Late,
+            None => Fate::Failed,
+        },
+        first_token_s: work.first_token.map(|first| (first - arrival.at).as_secs_f64()),
+        longest_gap_s: None,
     }
+}
 
-    fn stop(&mut self, id: u32) {
-        self.sent.retain(|(other, _)| *other != id);
-        if let Some(job) = self.jobs.remove(&id) {
-            self.engines[job.gpu].cancel(job.id);
-        }
+fn follow_troubles(gpus: &mut Gpus, second: u64, before: &mut Option<Trouble>) {
+    let current = workload::TROUBLES.into_iter().find(|(_, when)| when.contains(&second));
+    let stalls = current.as_ref().filter(|(trouble, _)| *trouble == Trouble::Stalls);
+    gpus.stalls = stalls.map(|(_, when)| {
+        ("a".into(), workload::STALLS_AFTER[usize::from(2 * second >= when.start + when.end)])
+    });
+    let trouble = current.map(|(trouble, _)| trouble);
+    if std::mem::replace(before, trouble) == trouble {
+        return;
     }
-
-    fn next_due(&self) -> Option<Duration> {
-        let steps = self.engines.iter().filter_map(|engine| engine.next_wake(self.now));
-        steps.chain(self.sent.front().map(|_| self.now)).min()
+    gpus.engine("a").set_competitors(trouble.map_or(Competitors::NONE, Trouble::competitors));
+    gpus.down.clear();
+    if trouble == Some(Trouble::Restart) {
+        gpus.restart("a");
+        gpus.down.insert("a".into());
     }
-
-    fn poll(&mut self, now: Duration) -> Option<(u32, Step)> {
-        self.now = now;
-        if self.sent.is_empty() {
-            self.advance();
-        }
-        self.sent.pop_front()
-    }
+    gpus.advance();
 }
 
 /// A shipped contender over twenty seeds that the published runs do not use.

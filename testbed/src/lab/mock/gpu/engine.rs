@@ -124,6 +124,11 @@ impl Engine {
         Stats { running: self.running.len(), queued: self.queue.len(), ..self.stats }
     }
 
+    /// How much of this prompt would need no prefill now.
+    pub fn cached_tokens(&self, prompt: &Prompt) -> u32 {
+        self.cache.cached_tokens(prompt)
+    }
+
     pub fn submit(&mut self, now: Duration, prompt: Prompt, output_tokens: u32) -> JobId {
         let idle_for = now.saturating_sub(self.idle_since);
         if self.is_idle() && self.profile.unload_after.is_some_and(|limit| idle_for >= limit) {
