@@ -83,7 +83,8 @@ tests:
     interval: 1m
     input_series:
       - { series: 'tokenclock_attempts_total{backend="a",rule="retrying",mode="enforce",reason="ok"}', values: 0+100x20 }
-      - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="failover"}', values: 0+15x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="failover"}', values: 0+10x20 }
+      - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="sibling"}', values: 0+5x20 }
       - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="same_backend"}', values: 0+5x20 }
       # A few retries, many refused ones, and polls of a loading model.
       - { series: 'tokenclock_attempts_total{backend="a",rule="calm",mode="enforce",reason="ok"}', values: 0+100x20 }

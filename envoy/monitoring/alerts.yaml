@@ -63,7 +63,7 @@ groups:
       # Polls of a loading model are left out: `model_load` bounds them.
       - alert: TokenclockRetryRate
         expr: |
-          sum by (rule) (rate(tokenclock_retries_total{verdict=~"failover|same_backend"}[5m]))
+          sum by (rule) (rate(tokenclock_retries_total{verdict=~"failover|sibling|same_backend"}[5m]))
           / sum by (rule) (rate(tokenclock_attempts_total[5m]))
           > 0.1
         for: 10m

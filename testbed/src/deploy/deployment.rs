@@ -119,6 +119,8 @@ impl Deployment {
             warnings.extend(
                 keys.map(|key| format!("{key} needs held headers, which the drop-in set-up lacks")),
             );
+            let lost = steering::lost_without_the_body(&config);
+            warnings.extend(lost.map(|lost| format!("in the drop-in set-up {lost}")));
         }
         warnings
     }

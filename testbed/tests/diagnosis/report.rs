@@ -94,6 +94,18 @@ async fn one_call_is_shown_across_its_attempts_in_any_order_of_files() {
 }
 
 #[tokio::test]
+async fn a_retry_on_a_sibling_is_one_call_on_two_replicas() {
+    let [mut first, mut second] = failover(50);
+    (first.retry, first.replica) = (Some("sibling".into()), Some("10.0.0.1:80".into()));
+    (second.replica, second.replica_choice) = (Some("10.0.0.2:80".into()), Some("prefix".into()));
+    let folder = Folder::new().with("log", lines([first, second]));
+    let all = &folder.json("report log").await["all"];
+    assert_eq!((&all["attempts"], &all["calls"]), (&json!(2), &json!(1)));
+    let output = folder.run("report log --request r50").await.succeeded();
+    output.says("replica 10.0.0.1:80").says("replica 10.0.0.2:80").says("picked by prefix");
+}
+
+#[tokio::test]
 async fn observe_mode_is_reported_by_what_happened() {
     let observed = Timeline {
         mode: Some("observe".into()),
@@ -135,6 +147,8 @@ async fn text_from_a_log_stays_text() {
         model: text(),
         tenant: text(),
         region: text(),
+        replica: text(),
+        replica_choice: text(),
         cause: text(),
         outcome: text().unwrap(),
         limited: vec![text().unwrap()],

@@ -27,11 +27,13 @@ async fn every_configuration_loads_and_serves() -> Result<()> {
         if file["backends"].is_null() {
             file["backends"] = json!({"a": {}});
         }
-        file["backends"]
-            .as_object_mut()
-            .unwrap()
-            .values_mut()
-            .for_each(|it| it["url"] = json!(backend.url()));
+        let sibling = Backend::start("a", healthy()).await?;
+        for settings in file["backends"].as_object_mut().unwrap().values_mut() {
+            match settings.get_mut("urls") {
+                Some(urls) => *urls = json!([backend.url(), sibling.url()]),
+                None => settings["url"] = json!(backend.url()),
+            }
+        }
         file["proxy"] = json!({"listen": "127.0.0.1:0", "admin": "127.0.0.1:0"});
 
         // Each runs in the weakest set-up that the README says it needs.
@@ -50,7 +52,7 @@ async fn every_configuration_loads_and_serves() -> Result<()> {
         assert!(report.passes(true), "{name}: {report}");
         loaded += 1;
     }
-    assert_eq!(loaded, 5);
+    assert_eq!(loaded, 6);
     Ok(())
 }
 

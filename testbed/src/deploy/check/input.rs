@@ -9,10 +9,17 @@ use tokenclock_core::config::Config;
 use super::envoy::plugin_configuration;
 use crate::deploy::blanks;
 use crate::deploy::deployment::Deployment;
+use crate::deploy::envoy::Backend;
 use crate::document::{self, Document};
 use crate::limits;
 
-pub fn read(path: &Path) -> Result<Config> {
+pub struct Input {
+    pub config: Config,
+    /// How Envoy reaches them. Only a file of backends says.
+    pub backends: Vec<Backend>,
+}
+
+pub fn read(path: &Path) -> Result<Input> {
     let document = Document::read_within(path, &limits::CONFIGURATION)?;
     let values = document.values_within(&limits::CONFIGURATION)?;
     if values.is_empty() {
@@ -20,7 +27,7 @@ pub fn read(path: &Path) -> Result<Config> {
         eprintln!("warning: {} is empty, so these are the defaults", document::name(path));
     }
     if values.iter().any(|value| value["apiVersion"].is_string()) {
-        return in_manifests(&values);
+        return Ok(Input { config: in_manifests(&values)?, backends: Vec::new() });
     }
     let value = document::only(values)?;
     let is_envoy = ["static_resources", "staticResources", "dynamic_resources", "configs"];
@@ -31,9 +38,10 @@ pub fn read(path: &Path) -> Result<Config> {
     blanks::refuse(&value)?;
     let mut backends = value["backends"].as_object().into_iter().flatten();
     if backends.any(|(_, backend)| !backend["url"].is_null() || !backend["urls"].is_null()) {
-        return parse(&Deployment::from_value(value)?.config);
+        let Deployment { config, backends, .. } = Deployment::from_value(value)?;
+        return Ok(Input { config: parse(&config)?, backends });
     }
-    parse(&value)
+    Ok(Input { config: parse(&value)?, backends: Vec::new() })
 }
 
 fn parse(value: &Value) -> Result<Config> {

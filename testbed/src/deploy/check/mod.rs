@@ -2,13 +2,13 @@
 
 pub mod envoy;
 mod input;
+mod schema;
 mod settings;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use tokenclock_core::config::{self, Config};
 
 use crate::diagnose::report::render::terminal::print;
 use crate::document;
@@ -31,14 +31,14 @@ pub struct Args {
     /// Print the effective settings as JSON
     #[arg(long, conflicts_with = "envoy")]
     json: bool,
-    /// Print the JSON Schema of the filter's configuration
+    /// Print the JSON Schema of the filter's configuration and of the input of `generate`
     #[arg(long, exclusive = true)]
     schema: bool,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     if args.schema {
-        print(&format!("{:#}\n", config::schema().as_value()))?;
+        print(&format!("{:#}\n", schema::schema()))?;
         return Ok(ExitCode::SUCCESS);
     }
     let passed = if args.envoy {
@@ -56,15 +56,15 @@ fn show_settings(args: &Args) -> Result<bool> {
     let mut passed = true;
     for (index, file) in args.files.iter().enumerate() {
         let name = document::name(file);
-        let config = input::read(file).context(name.clone());
-        for warning in config.iter().flat_map(Config::warnings) {
+        let input = input::read(file).context(name.clone());
+        for warning in input.iter().flat_map(|input| input.config.warnings()) {
             eprintln!("warning: {name}: {warning}");
         }
-        match config {
-            Ok(config) if args.json => print(&format!("{:#}\n", config.effective()))?,
-            Ok(config) => {
+        match input {
+            Ok(input) if args.json => print(&format!("{:#}\n", input.config.effective()))?,
+            Ok(input) => {
                 let gap = if index == 0 { "" } else { "\n" };
-                print(&format!("{gap}{name} is valid.\n{}", settings::render(&config)))?;
+                print(&format!("{gap}{name} is valid.\n{}", settings::render(&input)))?;
             }
             Err(error) => {
                 eprintln!("error: {error:#}");

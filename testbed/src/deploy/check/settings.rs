@@ -4,19 +4,25 @@ use std::collections::{HashMap, HashSet};
 
 use comfy_table::{Table, presets};
 use serde_json::Value;
-use tokenclock_core::config::Config;
+use tokenclock_core::config::{Affinity, Config};
+
+use super::input::Input;
+use crate::deploy::envoy::{Backend, steering};
 
 /// More columns than this wrap in a terminal, so the rest go into further tables.
 const COLUMNS: usize = 4;
 /// Every row is padded to the widest cell, so one huge cell would make the whole table huge.
 const WIDEST_CELL: usize = 500;
 
-pub fn render(config: &Config) -> String {
+pub fn render(Input { config, backends: reached }: &Input) -> String {
     let mut top = config.effective();
     for (index, rule) in config.rules.iter().enumerate() {
         // A number would read as one that can be copied, and a written `hold` no longer follows.
         if !rule.deadlines.hold_is_written {
             top["rules"][index]["deadlines"]["hold"] = "follows first_token".into();
+        }
+        if rule.routing.affinity == Affinity::Prefix && !rule.routing.steer_replicas {
+            top["rules"][index]["routing"]["affinity"] = "prefix (needs steer_replicas)".into();
         }
     }
     let mut take = |key| top.as_object_mut().and_then(|top| top.shift_remove(key));
@@ -33,11 +39,31 @@ pub fn render(config: &Config) -> String {
         (false, false) => format!("It needs the held set-up, for {}.\n", held.join(", ")),
         (false, true) => String::new(),
     };
+    out += &pools(config, reached);
     let shared = take_shared(&mut rules);
     let proxy = vec![Column::new("", &top)];
     let tables = [("PROXY", proxy), ("BACKEND", backends), ("RULE", rules), ("EVERY RULE", shared)];
     for (title, columns) in tables {
         out.extend(columns.chunks(COLUMNS).map(|columns| table(title, columns)));
+    }
+    out
+}
+
+/// Which backends are pools, and what the filter can do in them.
+fn pools(config: &Config, backends: &[Backend]) -> String {
+    let describe = |backend: &Backend| match &backend.urls {
+        Some(urls) => format!("Backend {} is a pool of {}.\n", backend.name, urls.len()),
+        None => format!("Backend {} is a pool of every address of its name.\n", backend.name),
+    };
+    let mut out: String = backends.iter().filter(|it| it.is_pool()).map(describe).collect();
+    if config.steers_replicas() {
+        out += "routing.steer_replicas needs Envoy's session filter, which `generate envoy` and `up` set up.\n";
+    } else if !out.is_empty() {
+        out += "Without routing.steer_replicas Envoy picks the replica, so there is no affinity among them.\n";
+    }
+    if let Some(lost) = steering::lost_without_the_body(config).filter(|_| !config.has_front_hop())
+    {
+        out += &format!("In the drop-in set-up {lost}.\n");
     }
     out
 }

@@ -4,6 +4,7 @@
 //! that they also hold while the filter is down.
 
 use serde_json::{Value, json};
+use tokenclock_core::config::{Affinity, Config};
 use tokenclock_core::names::header;
 
 use super::bootstrap::extension;
@@ -22,6 +23,20 @@ pub fn declare(config: &mut Value) {
     {
         config["routing"]["steer_replicas"] = json!(true);
     }
+}
+
+/// What steered rules go without in the drop-in set-up, where a request leaves before its body is read.
+pub fn lost_without_the_body(config: &Config) -> Option<String> {
+    let steered = || config.rules.iter().map(|rule| &rule.routing).filter(|it| it.steer_replicas);
+    let mut lost = Vec::new();
+    if steered().any(|routing| routing.affinity == Affinity::Prefix) {
+        lost.push("affinity goes by routing.affinity_header alone");
+    }
+    if steered().any(|routing| !routing.shared_state) {
+        lost.push("a call with previous_response_id may miss the replica that made it");
+    }
+    (!lost.is_empty())
+        .then(|| format!("a replica is chosen before the body is read, so {}", lost.join(", and ")))
 }
 
 /// Our filter, between the two that steering needs.

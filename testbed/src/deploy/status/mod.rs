@@ -8,6 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokenclock_core::telemetry::status::Status;
 use url::{Host, Url};
 
@@ -30,6 +32,9 @@ pub struct Args {
     /// How often --watch asks
     #[arg(long, default_value = "1s", value_parser = parse_interval, requires = "watch")]
     interval: Duration,
+    /// Print the status as JSON; with --watch, a line for each change
+    #[arg(long)]
+    json: bool,
     /// A request header that the proxy needs, such as 'host: llm.example.com'
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
@@ -41,14 +46,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         crate::http::builder()
     };
-    let headers = HeaderMap::from_iter(args.headers);
+    let headers = HeaderMap::from_iter(args.headers.clone());
     let client = builder.default_headers(headers).timeout(TIMEOUT).build()?;
 
     // The first answer must be good even when watching: a wrong URL will not get better.
-    let first = table::render(&fetch(&client, &args.url).await?);
+    let first = frame(&client, &args).await?;
     if args.watch {
         tokio::select! {
-            () = watch(&client, &args.url, args.interval, first) => {}
+            () = watch(&client, &args, first) => {}
             _ = tokio::signal::ctrl_c() => {}
         }
     } else {
@@ -57,23 +62,35 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Redraws a terminal; appends to anything else, and only what has changed.
-async fn watch(client: &reqwest::Client, url: &Url, interval: Duration, mut frame: String) {
-    let terminal = std::io::stdout().is_terminal();
-    let start = if terminal { CLEAR_SCREEN } else { "" };
+/// Asks once. JSON keeps what a newer filter says and this command does not know.
+async fn frame(client: &reqwest::Client, args: &Args) -> anyhow::Result<String> {
+    let (status, json) = fetch(client, &args.url).await?;
+    Ok(match (args.json, args.watch) {
+        (false, _) => table::render(&status),
+        (true, false) => format!("{json:#}\n"),
+        (true, true) => format!("{json}\n"),
+    })
+}
+
+/// Redraws a table on a terminal. Otherwise it appends, and only what has changed.
+async fn watch(client: &reqwest::Client, args: &Args, mut latest: String) {
+    let redraws = !args.json && std::io::stdout().is_terminal();
+    let start = if redraws { CLEAR_SCREEN } else { "" };
     let mut shown = String::new();
     loop {
-        if terminal || frame != shown {
+        if redraws || latest != shown {
             let now = humantime::format_rfc3339_seconds(SystemTime::now());
-            if !show(&format!("{start}{now}\n{frame}\n")) {
+            let text = if args.json { latest.clone() } else { format!("{start}{now}\n{latest}\n") };
+            if !show(&text) {
                 return;
             }
-            shown = frame;
+            shown = latest;
         }
-        tokio::time::sleep(interval).await;
+        tokio::time::sleep(args.interval).await;
         // A proxy that restarts is worth watching through.
-        frame = match fetch(client, url).await {
-            Ok(status) => table::render(&status),
+        latest = match frame(client, args).await {
+            Ok(frame) => frame,
+            Err(error) if args.json => format!("{}\n", json!({ "error": format!("{error:#}") })),
             Err(error) => format!("error: {error:#}\n"),
         };
     }
@@ -85,7 +102,7 @@ fn show(text: &str) -> bool {
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).is_ok()
 }
 
-async fn fetch(client: &reqwest::Client, url: &Url) -> anyhow::Result<Status> {
+async fn fetch(client: &reqwest::Client, url: &Url) -> anyhow::Result<(Status, Value)> {
     let unreachable = |error: reqwest::Error| {
         let error = anyhow::Error::from(error);
         anyhow::anyhow!("no answer from {url}: {}", error.root_cause())
@@ -98,8 +115,9 @@ async fn fetch(client: &reqwest::Client, url: &Url) -> anyhow::Result<Status> {
     let body = crate::http::body(response, &limits::STATUS).await;
     let body = body.and_then(|body| json::check_size(&body, &limits::STATUS).map(|()| body));
     let body = body.with_context(|| format!("cannot read the answer of {url}"))?;
-    match serde_json::from_slice::<Status>(&body) {
-        Ok(status) if code.is_success() && is_from_filter(&body) => Ok(status),
+    let json = serde_json::from_slice(&body).unwrap_or_default();
+    match Status::deserialize(&json) {
+        Ok(status) if code.is_success() && is_from_filter(&json) => Ok((status, json)),
         _ => bail!(
             "{url} answered {code}, but not with the filter's status. Is \"status_path\": \"{}\" \
              in the filter's configuration, and is this the listener that clients use?",
@@ -109,9 +127,8 @@ async fn fetch(client: &reqwest::Client, url: &Url) -> anyhow::Result<Status> {
 }
 
 /// Every field of [`Status`] has a default, so a backend's answer to an unknown path parses too.
-fn is_from_filter(body: &[u8]) -> bool {
-    serde_json::from_slice::<serde_json::Value>(body)
-        .is_ok_and(|json| json["version"].is_string() && json["backends"].is_array())
+fn is_from_filter(json: &Value) -> bool {
+    json["version"].is_string() && json["backends"].is_array()
 }
 
 fn is_plain_loopback(url: &Url) -> bool {

@@ -1,4 +1,4 @@
-//! The status as a table: one row for each backend and rule.
+//! The status as a table: one row for each backend and rule, and one for each replica.
 
 use comfy_table::{Table, presets};
 use tokenclock_core::telemetry::status::{BackendStatus, HealthStatus, Status};
@@ -17,19 +17,39 @@ pub fn render(status: &Status) -> String {
         return format!("{heading}\nNo backend is configured or has been used yet.\n");
     }
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(COLUMNS);
+    let mut replicas = status.backends.iter().flat_map(|backend| &backend.replicas);
+    let reason = replicas.any(|replica| replica.reason.is_some()).then_some("REASON");
+    table.load_preset(presets::NOTHING).set_header(COLUMNS.into_iter().chain(reason));
     for backend in &status.backends {
         // Slots belong to the backend, so they stand in its first row only.
-        let mut lead = [backend.name.clone(), slots(backend)];
+        let mut lead = [backend.name.clone(), slots(backend.in_flight, backend.max_concurrent)];
         if backend.health.is_empty() {
             table.add_row(std::mem::take(&mut lead).map(shown));
         }
         for health in &backend.health {
             table.add_row(std::mem::take(&mut lead).into_iter().chain(cells(health)).map(shown));
         }
+        for replica in &backend.replicas {
+            let limit = backend.max_concurrent_per_replica;
+            let lead = [format!("  {}", replica.address), slots(replica.in_flight, limit)];
+            let row = lead.into_iter().chain(cells(&replica.health)).chain(replica.reason.clone());
+            table.add_row(row.map(shown));
+        }
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    format!("{heading}\n{}\n", table.trim_fmt())
+    let notes: String = status.backends.iter().filter_map(unlisted_hosts).collect();
+    format!("{heading}\n{}\n{notes}", table.trim_fmt())
+}
+
+fn unlisted_hosts(backend: &BackendStatus) -> Option<String> {
+    let hosts = backend.hosts?;
+    let unlisted = (hosts as usize).saturating_sub(backend.replicas.len());
+    (unlisted > 0).then(|| {
+        format!(
+            "Not listed: {unlisted} of the {hosts} hosts of {}, which no call has reached or Envoy no longer uses.\n",
+            shown(backend.name.clone())
+        )
+    })
 }
 
 /// Every row is padded to the widest cell, and the text is whatever the URL answered.
@@ -38,10 +58,10 @@ fn shown(mut text: String) -> String {
     printable(&text)
 }
 
-fn slots(backend: &BackendStatus) -> String {
-    match backend.max_concurrent {
-        Some(limit) => format!("{}/{limit}", backend.in_flight),
-        None => backend.in_flight.to_string(),
+fn slots(in_flight: u32, limit: Option<u32>) -> String {
+    match limit {
+        Some(limit) => format!("{in_flight}/{limit}"),
+        None => in_flight.to_string(),
     }
 }
 
@@ -83,6 +103,28 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pool_has_a_row_for_each_replica() {
+        let status = json!({"version": "0.1.0", "backends": [{
+            "name": "a", "in_flight": 3, "max_concurrent_per_replica": 8, "hosts": 3,
+            "health": [{"rule": "default", "state": "healthy", "share": 1}],
+            "replicas": [
+                {"address": "10.0.0.1:80", "in_flight": 3, "rule": "default", "state": "healthy", "share": 1},
+                {"address": "[::1]:80", "rule": "think", "state": "loaded", "signal": "cv",
+                 "gap_cv": 1.3, "reason": "cv 1.30\u{1b}"},
+            ],
+        }]});
+        let expected = "\
+tokenclock 0.1.0, 0 queued
+BACKEND        SLOTS  RULE     STATE       SHARE  CV    GAP  FIRST TOKEN  REASON
+a              3      default  healthy     100%   -     -    -
+  10.0.0.1:80  3/8    default  healthy     100%   -     -    -
+  [::1]:80     0/8    think    loaded: cv  0%     1.30  -    -            cv 1.30\\u{1b}
+Not listed: 1 of the 3 hosts of a, which no call has reached or Envoy no longer uses.
+";
+        assert_eq!(render(&serde_json::from_value(status).unwrap()), expected);
+    }
 
     #[test]
     fn each_rule_has_a_row_and_unmeasured_figures_are_dashes() {

@@ -1,13 +1,19 @@
 //! What `up` prints.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokenclock_core::names::{Choice, Mode, Verdict};
+use tokenclock_core::names::{Choice, Mode, ReplicaChoice, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use crate::deploy::envoy::{ProxySettings, RunningEnvoy};
+use crate::deploy::envoy::{Backend, ProxySettings, RunningEnvoy};
 
-pub fn greeting(proxy: &ProxySettings, envoy: &RunningEnvoy) -> String {
+pub fn greeting(
+    proxy: &ProxySettings,
+    envoy: &RunningEnvoy,
+    hosts: &BTreeMap<String, Vec<SocketAddr>>,
+) -> String {
     let url = envoy.url();
     let mut text = format!(
         "Listening on {url} ({}). Give OpenAI clients the base URL {url}/v1\n",
@@ -20,7 +26,8 @@ pub fn greeting(proxy: &ProxySettings, envoy: &RunningEnvoy) -> String {
                 .is_some_and(|names| names.contains(&backend.name.as_str().into()))
         };
         let role = ["prefer", "fallback"].into_iter().find(lists).unwrap_or("backend");
-        text += &format!("  {role:<9} {} = {}\n", backend.name, backend.url);
+        let hosts = hosts.get(&backend.name).map_or(&[][..], Vec::as_slice);
+        text += &format!("  {role:<9} {} = {}\n", backend.name, place(backend, hosts));
     }
     let status_path = proxy.config["status_path"].as_str().unwrap_or_default();
     text += &format!(
@@ -30,8 +37,22 @@ pub fn greeting(proxy: &ProxySettings, envoy: &RunningEnvoy) -> String {
     text + "A line follows for each attempt; times of day are UTC. Ctrl-C stops.\n"
 }
 
+fn place(backend: &Backend, hosts: &[SocketAddr]) -> String {
+    const SHOWN: usize = 8;
+    if !backend.is_pool() {
+        return backend.url.clone();
+    }
+    let name = if backend.urls.is_some() { String::new() } else { format!("{}, ", backend.url) };
+    let mut shown: Vec<_> = hosts.iter().take(SHOWN).map(SocketAddr::to_string).collect();
+    shown.extend((hosts.len() > SHOWN).then(|| "…".into()));
+    match hosts.len() {
+        0 => format!("{name}a pool with no address yet"),
+        count => format!("{name}a pool of {count}: {}", shown.join(", ")),
+    }
+}
+
 /// One attempt: when it ended, where and how, then the figures that it has.
-pub fn attempt(timeline: &Timeline) -> String {
+pub fn attempt(timeline: &Timeline, backends: &[Backend]) -> String {
     let ended_ms = timeline.start_unix_ms.unwrap_or(0) + timeline.total_ms.unwrap_or(0.0) as u64;
     let ended =
         humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ended_ms)).to_string();
@@ -48,7 +69,9 @@ pub fn attempt(timeline: &Timeline) -> String {
         ms.filter(|&ms| ms >= 10.0).map(|ms| format!("{name} {}", time(ms)))
     };
     let about = if timeline.output_tokens_estimated { "~" } else { "" };
+    let in_pool = backends.iter().any(|known| known.name == backend && known.is_pool());
     let facts = [
+        replica(timeline, in_pool),
         timeline.cause.as_ref().map(|cause| match timeline.status {
             Some(status) => format!("{status} {cause}"),
             None => cause.clone(),
@@ -73,6 +96,16 @@ pub fn attempt(timeline: &Timeline) -> String {
     format!("{head} {}", facts.join(", ")).replace(char::is_control, "?")
 }
 
+fn replica(timeline: &Timeline, in_pool: bool) -> Option<String> {
+    let address = timeline.replica.as_deref()?;
+    match timeline.replica_choice.as_deref() {
+        Some(choice) if choice != ReplicaChoice::Envoy.as_str() => {
+            Some(format!("at {address} ({choice})"))
+        }
+        _ => in_pool.then(|| format!("at {address}")),
+    }
+}
+
 fn choice(timeline: &Timeline) -> Option<String> {
     let choice = Choice::parse(timeline.choice.as_deref()?)?;
     match (choice, &timeline.signal) {
@@ -85,6 +118,7 @@ fn choice(timeline: &Timeline) -> Option<String> {
 fn retry(timeline: &Timeline) -> Option<String> {
     let verdict = timeline.retry.as_deref()?;
     Some(match (Verdict::parse(verdict).is_some_and(Verdict::retries), &timeline.retry_to) {
+        _ if verdict == Verdict::Sibling.as_str() => "retry on a sibling".into(),
         (true, Some(backend)) => format!("retry on {backend}"),
         (true, None) => "retry".into(),
         (false, _) => format!("no retry ({verdict})"),
@@ -113,7 +147,22 @@ mod tests {
     use super::*;
 
     fn line(timeline: serde_json::Value) -> String {
-        attempt(&serde_json::from_value(timeline).unwrap())
+        attempt(&serde_json::from_value(timeline).unwrap(), &[Backend::pool("pool", ["http://x"])])
+    }
+
+    #[test]
+    fn only_a_pool_shows_its_replica() {
+        for (backend, choice, ending) in [
+            ("pool", "prefix", " at [::1]:80 (prefix), retry on a sibling"),
+            ("pool", "envoy", " at [::1]:80, retry on a sibling"),
+            ("a", "envoy", "  retry on a sibling"),
+        ] {
+            let line = line(json!({
+                "backend": backend, "replica": "[::1]:80", "replica_choice": choice,
+                "outcome": "upstream_error", "retry": "sibling", "retry_to": backend,
+            }));
+            assert!(line.ends_with(ending), "{line}");
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod lines;
 mod options;
+mod pools;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -20,7 +21,9 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let mut config_saved = args.config.as_deref().and_then(modified);
-    let proxy = args.settings()?;
+    // Looked up once, so that a pool that shrinks does not stand in the way of a reload.
+    let pool_urls = args.pool_urls().await;
+    let proxy = args.settings(&pool_urls)?;
     check_port(proxy.listen, "--listen")?;
     check_port(proxy.admin, "--admin")?;
     let open_log = |path| File::options().create(true).append(true).open(path);
@@ -35,10 +38,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let filter_file = bootstrap::filter_file(&proxy);
     let envoy =
         RunningEnvoy::start(command, process::Logs::Memory, &filter_file, bootstrap).await?;
-    let mut printer = Printer { log, json: args.json };
+    let mut printer = Printer { log, json: args.json, proxy: &proxy };
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    eprint!("{}", lines::greeting(&proxy, &envoy));
+    eprint!("{}", lines::greeting(&proxy, &envoy, &pools::hosts(&envoy).await?));
 
     let mut stopping = false;
     while !stopping {
@@ -58,7 +61,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         let saved = args.config.as_deref().and_then(modified);
         if saved.is_some() && std::mem::replace(&mut config_saved, saved) != saved {
-            match reload(&args, &proxy, &envoy).await {
+            match async { reload(&args.settings(&pool_urls)?, &proxy, &envoy).await }.await {
                 Ok(()) => eprintln!("Reloaded the configuration."),
                 Err(error) => eprintln!("Keeping the running configuration: {error:#}"),
             }
@@ -69,19 +72,25 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn reload(args: &Args, running: &ProxySettings, envoy: &RunningEnvoy) -> Result<()> {
-    let proxy = args.settings()?;
+async fn reload(
+    proxy: &ProxySettings,
+    running: &ProxySettings,
+    envoy: &RunningEnvoy,
+) -> Result<()> {
     let envoy_part = |proxy: &ProxySettings| {
         let mut backends = proxy.backends.clone();
         backends.sort_by(|a, b| a.name.cmp(&b.name));
         (backends, proxy.listen, proxy.admin, proxy.on_failure, proxy.buffer_limit)
     };
-    if envoy_part(&proxy) != envoy_part(running) {
+    if envoy_part(proxy) != envoy_part(running) {
         bail!(
             "a change to how backends are reached, to `proxy` or to `buffer_limit` needs a restart"
         );
     }
-    envoy.replace_filter(&bootstrap::filter_file(&proxy)).await
+    if proxy.steers() && !running.steers() {
+        bail!("turning `steer_replicas` on needs a restart");
+    }
+    envoy.replace_filter(&bootstrap::filter_file(proxy)).await
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {
@@ -96,12 +105,13 @@ fn check_port(address: SocketAddr, option: &str) -> Result<()> {
     })
 }
 
-struct Printer {
+struct Printer<'a> {
+    proxy: &'a ProxySettings,
     log: Option<File>,
     json: bool,
 }
 
-impl Printer {
+impl Printer<'_> {
     /// Returns whether anyone still reads standard output.
     fn print_news(&mut self, envoy: &RunningEnvoy) -> Result<bool> {
         let (envoy_log, access_log) = (envoy.take_log(), envoy.take_access_log());
@@ -123,7 +133,8 @@ impl Printer {
             if let Some(log) = &mut self.log {
                 log.write_all(format!("{line}\n").as_bytes()).context("cannot write to --log")?;
             }
-            text += &if self.json { line.to_owned() } else { lines::attempt(&timeline) };
+            let backends = &self.proxy.backends;
+            text += &if self.json { line.to_owned() } else { lines::attempt(&timeline, backends) };
             text.push('\n');
         }
         match io::stdout().write_all(text.as_bytes()) {

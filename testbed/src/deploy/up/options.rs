@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::pools;
 use crate::deploy::deployment::{self, Deployment};
+use crate::deploy::envoy::document::extend;
 use crate::deploy::envoy::{ProxySettings, Setup};
 
 const STATUS_PATH: &str = "/tokenclock/status";
@@ -21,6 +23,8 @@ const SYSTEM_CA_FILES: [&str; 4] = [
 #[derive(clap::Args, Debug)]
 #[command(after_help = "\
 A backend without NAME= takes the name that --config has in its place, else a, b, c and so on.
+An http name that has several addresses is a pool, with a replica at each. For a list of replicas,
+or an https name, give `urls` or `resolve: all` in --config.
 
 Example:
   tokenclock up --prefer http://127.0.0.1:8000 --fallback http://127.0.0.1:8001 --first-token 5s --stall 3s")]
@@ -64,11 +68,23 @@ pub struct Args {
 }
 
 impl Args {
-    pub(super) fn settings(&self) -> Result<ProxySettings> {
+    /// The URLs on the command line that stand for several replicas.
+    pub(super) async fn pool_urls(&self) -> Vec<&str> {
+        let mut found = Vec::new();
+        for (_, url) in self.prefer.iter().chain(&self.fallback).map(|given| split(given)) {
+            if pools::names_replicas(url).await {
+                found.push(url);
+            }
+        }
+        found
+    }
+
+    pub(super) fn settings(&self, pool_urls: &[&str]) -> Result<ProxySettings> {
         let file =
             self.config.as_deref().map(deployment::read_file).transpose()?.unwrap_or_default();
         let sets_admin = !file["proxy"]["admin"].is_null();
-        let deployment = self.merged_into(file).and_then(Deployment::from_value);
+        let sets_status_path = !file["status_path"].is_null();
+        let deployment = self.merged_into(file, pool_urls).and_then(Deployment::from_value);
         let deployment = match &self.config {
             Some(path) => deployment.with_context(|| crate::document::name(path))?,
             None => deployment?,
@@ -80,6 +96,13 @@ impl Args {
         proxy.listen = self.listen.unwrap_or(proxy.listen);
         proxy.admin =
             self.admin.unwrap_or(if sets_admin { proxy.admin } else { ([127, 0, 0, 1], 0).into() });
+        if proxy.has_pool() && !sets_status_path && !proxy.listen.ip().is_loopback() {
+            eprintln!(
+                "warning: {STATUS_PATH} shows the replicas' addresses to whoever reaches {}. \
+                 Set `status_path` in --config to a path that clients cannot guess",
+                proxy.listen
+            );
+        }
         for backend in &proxy.backends {
             if let Some(variable) = &backend.api_key_env {
                 let is_set = std::env::var_os(variable).is_some_and(|key| !key.is_empty());
@@ -105,7 +128,7 @@ impl Args {
     }
 
     /// The command line has the last word.
-    fn merged_into(&self, mut file: Value) -> Result<Value> {
+    fn merged_into(&self, mut file: Value, pool_urls: &[&str]) -> Result<Value> {
         let mut taken: Vec<String> =
             self.prefer.iter().chain(&self.fallback).filter_map(|given| split(given).0).collect();
         let mut named = Vec::new();
@@ -123,6 +146,9 @@ impl Args {
         }
         for (_, name, url) in &named {
             set(&mut file, &["backends", name, "url"], json!(url))?;
+            let resolve = pool_urls.contains(url).then_some(("resolve", json!("all")));
+            let replaced = [("urls", Value::Null)].into_iter().chain(resolve);
+            extend(&mut file["backends"][name], replaced.collect());
         }
         for list in ["prefer", "fallback"] {
             let names: Vec<_> =
@@ -165,9 +191,9 @@ fn free_name(file: &Value, list: &str, taken: &[String]) -> String {
         file["backends"].as_object().into_iter().flatten().map(|(name, _)| name.clone());
     let made_up =
         ('a'..='z').map(String::from).chain((27..).map(|number| format!("backend-{number}")));
-    let unplaced = described
-        .chain(made_up)
-        .filter(|name| !is_placed(name) && file["backends"][name]["url"].is_null());
+    let has_url =
+        |name: &str| ["url", "urls"].iter().any(|key| !file["backends"][name][key].is_null());
+    let unplaced = described.chain(made_up).filter(|name| !is_placed(name) && !has_url(name));
     listed(list)
         .map(str::to_owned)
         .chain(unplaced)
@@ -218,7 +244,7 @@ mod tests {
     }
 
     fn merged(line: &str, file: Value) -> Result<Value> {
-        Command::try_parse_from(line.split(' '))?.args.merged_into(file)
+        Command::try_parse_from(line.split(' '))?.args.merged_into(file, &["http://many"])
     }
 
     #[test]
@@ -249,6 +275,19 @@ mod tests {
             json!({ "prefer": ["gpu"], "fallback": ["hosted"], "max_slowdown": 3 })
         );
         assert_eq!(file["deadlines"], json!({ "stall": "2s", "total": "1m" }));
+    }
+
+    #[test]
+    fn a_url_replaces_a_list_and_a_name_with_several_addresses_is_a_pool() {
+        let file =
+            json!({ "backends": { "a": { "urls": ["http://x"] }, "b": { "urls": ["http://y"] } } });
+        let file = merged("up --prefer a=http://p --prefer http://many", file).unwrap();
+        let expected = json!({
+            "a": { "url": "http://p" },
+            "b": { "urls": ["http://y"] },
+            "c": { "url": "http://many", "resolve": "all" },
+        });
+        assert_eq!(file["backends"], expected);
     }
 
     #[test]

@@ -82,6 +82,8 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
                 ("region", word(&t.region)),
                 ("chosen as", word(&t.choice)),
                 ("on the signal", word(&t.signal)),
+                ("replica", word(&t.replica)),
+                ("picked by", word(&t.replica_choice)),
                 ("enforcing would route to", word(&t.would_route_to)),
                 ("its request id", word(&t.backend_request_id)),
             ]),

@@ -60,6 +60,48 @@ async fn each_rule_shows_its_own_values_and_those_it_inherits() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_pool_is_shown_with_what_will_run_in_it() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let pool = "backends: {a: {urls: ['http://a', 'http://b'], max_concurrent_per_replica: 4}}";
+    let (drop_in, unsteered) = ("drop-in set-up a replica is chosen", "(needs steer_replicas)");
+    for (more, said, unsaid) in [
+        (
+            "",
+            &["routing.steer_replicas true", "header alone", "previous_response_id"][..],
+            unsteered,
+        ),
+        ("routing: {affinity: 'off'}", &["previous_response_id"], "header alone"),
+        ("routing: {affinity: 'off', shared_state: true}", &["session filter"], drop_in),
+        ("routing: {steer_replicas: false}", &["Envoy picks the replica", unsteered], drop_in),
+    ] {
+        let shown =
+            printed(&mut check(folder.path(), "a.yaml", format!("{pool}\n{more}"))?).await?;
+        let words = Vec::from_iter(shown.split_whitespace()).join(" ");
+        for text in said.iter().chain(&["a is a pool of 2", "max_concurrent_per_replica 4"]) {
+            assert!(words.contains(text), "{text} in {shown}");
+        }
+        assert!(!words.contains(unsaid), "{shown}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_generated_pool_has_no_trap_and_drop_in_says_what_it_lacks() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for setup in Setup::GUARDED.map(Setup::as_str) {
+        let mut generate =
+            tokenclock(["generate", "envoy", "examples/pool.yaml", "--setup", setup]);
+        let output = finished(generate.current_dir(ROOT)).await?;
+        let mut command = check(folder.path(), "envoy.yaml", output.stdout)?;
+        let said = printed(command.args(["--envoy", "--strict"])).await?;
+        for text in [said, String::from_utf8(output.stderr)?] {
+            assert_eq!(text.contains("before the body is read"), setup == "drop-in", "{text}");
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_bad_file_is_refused_with_its_name_and_the_cause() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for (name, content, cause) in [
@@ -132,7 +174,7 @@ async fn no_shipped_file_gets_a_warning() -> Result<()> {
     }
     let output = finished(command.current_dir(ROOT)).await?;
     assert_eq!(String::from_utf8(output.stderr)?, "");
-    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 13);
+    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 14);
     Ok(())
 }
 

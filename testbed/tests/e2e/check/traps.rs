@@ -410,6 +410,96 @@ fn routes_to_backends() {
     );
 }
 
+/// Two hops whose inner filters are a header mutation, ours, the session filter and the router.
+fn pool() -> Value {
+    let backends = [Backend::pool("a", ["http://a1", "http://a2"]), Backend::new("b", "http://b")];
+    document::without_comments(
+        &bootstrap::bootstrap(&Spec::new(Setup::TwoHops, backends, config())).unwrap(),
+    )
+}
+
+/// The pool with these of its inner filters, in this order.
+fn pool_with_filters(order: &[usize]) -> Value {
+    let filters = pool().pointer(&[INNER, MANAGER].concat()).unwrap()["http_filters"].clone();
+    let filters = Value::from_iter(order.iter().map(|&place| filters[place].clone()));
+    changed(pool(), &[INNER, MANAGER], json!({"http_filters": filters}))
+}
+
+#[test]
+fn the_session_filter() {
+    const SESSION: &str = "/http_filters/2/typed_config";
+    assert_finds(&pool(), &[]);
+    assert_finds(&pool_with_filters(&[0, 2, 1, 3]), &["error[steering] listed before the filter"]);
+    assert_finds(&pool_with_filters(&[0, 1, 3]), &["error[steering] no session filter"]);
+    assert_finds(
+        &changed(pool(), &[INNER, MANAGER, SESSION], json!({"strict": true})),
+        &["error[steering] Remove `strict`"],
+    );
+    let state = [INNER, MANAGER, SESSION, "/session_state/typed_config"];
+    assert_finds(&changed(pool(), &state, json!({"name": "X-Tokenclock-Replica"})), &[]);
+    assert_finds(
+        &changed(pool(), &state, json!({"name": "x-host"})),
+        &["error[steering] `x-host`"],
+    );
+    let too_late = changed(
+        pool_with_filters(&[1, 0, 2, 3]),
+        &[INNER, MANAGER, "/http_filters/1/typed_config/mutations"],
+        json!({"request_mutations": [{"remove": "x-tokenclock-replica"}]}),
+    );
+    assert_finds(&too_late, &["error[steering] List that mutation before"]);
+
+    let sources = json!({"override_host_sources": [{"header": "x-tokenclock-replica"}]});
+    let policy =
+        bootstrap::extension("o", "load_balancing_policies.override_host.v3.OverrideHost", sources);
+    let balancer =
+        json!({"load_balancing_policy": {"policies": [{"typed_extension_config": policy}]}});
+    let by_balancer = changed(pool_with_filters(&[1, 3]), &[TO_A], balancer);
+    assert_finds(&by_balancer, &["warning[steering] draining"]);
+
+    // As a control plane writes it: an empty filter, and its settings on the routes that want it.
+    let settings = pool().pointer(&[INNER, MANAGER, SESSION].concat()).unwrap().clone();
+    let empty = changed(pool(), &[INNER, MANAGER, SESSION], json!({"session_state": null}));
+    let empty = changed(empty, &[INNER, MANAGER, "/http_filters/2"], json!({"name": "session"}));
+    let on = json!({"typed_per_filter_config": {"session": {"stateful_session": settings}}});
+    let on_route = |route| changed(empty.clone(), &[INNER, MANAGER, HOST, route], on.clone());
+    assert_finds(&on_route("/routes/1"), &[]);
+    assert_finds(&on_route("/routes/0"), &["error[steering] no session filter"]);
+}
+
+#[test]
+fn a_replica_header_that_leaks() {
+    let removed = |list: &str| json!({list: ["x-tokenclock-replica"]});
+    let front = [FRONT, MANAGER, HOST];
+    let unstripped =
+        changed(pool(), &[FRONT, MANAGER], json!({"early_header_mutation_extensions": null}));
+    assert_finds(&unstripped, &["error[replica-header] a client can pick"]);
+    assert_finds(&changed(unstripped, &front, removed("request_headers_to_remove")), &[]);
+
+    let shown = ["error[replica-header] clients get the replica's address"];
+    let unhidden = |place| {
+        changed(pool_with_filters(&[1, 2, 3]), place, removed("response_headers_to_remove"))
+    };
+    assert_finds(&pool_with_filters(&[1, 2, 0, 3]), &shown);
+    assert_finds(&unhidden(&[INNER, MANAGER, HOST]), &shown);
+    assert_finds(&unhidden(&front), &[]);
+
+    assert_finds(
+        &changed(pool(), &[INNER, MANAGER, HOST], json!({"request_headers_to_remove": null})),
+        &["warning[replica-header] Backends get"],
+    );
+}
+
+#[test]
+fn only_a_pool_needs_the_state_label() {
+    let without = |mut bootstrap: Value| {
+        let tags = bootstrap["stats_config"]["stats_tags"].as_array_mut().unwrap();
+        tags.retain(|tag| tag["tag_name"] != "state");
+        bootstrap
+    };
+    assert_finds(&without(two_hops()), &[]);
+    assert_finds(&without(pool()), &["warning[metric-labels] them: state."]);
+}
+
 #[test]
 fn metrics_and_timelines() {
     assert_change_finds(
@@ -431,8 +521,7 @@ fn no_part_of_a_bootstrap_can_make_the_check_panic() {
         keys.chain(items).for_each(|(key, child)| pointers(child, format!("{path}/{key}"), all));
         all.insert(path);
     }
-    let (good, mut all) =
-        (changed(two_hops(), &[], json!({"stats_config": null})), BTreeSet::new());
+    let (good, mut all) = (changed(pool(), &[], json!({"stats_config": null})), BTreeSet::new());
     pointers(&good, String::new(), &mut all);
     let mut reports = 0;
     for pointer in &all {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, Lines};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, ChildStderr, ChildStdout};
 
-use super::{assert_refused, clients, tokenclock};
+use super::{assert_refused, clients, finished, pools, printed, tokenclock};
 use crate::support::seats;
 
 struct Up {
@@ -160,6 +160,11 @@ async fn saving_the_file_reloads_it_and_a_mistake_stops_nothing() -> Result<()> 
     for (text, notice, model) in [
         ("backends: { gpu: { modle: second } }", "backends.gpu.modle", "first"),
         ("backends: { gpu: { model: second, http2: true } }", "needs a restart", "first"),
+        (
+            "{ backends: { gpu: {} }, routing: { steer_replicas: true } }",
+            "needs a restart",
+            "first",
+        ),
         ("backends: { gpu: { model: second } }", "Reloaded", "second"),
     ] {
         save(text)?;
@@ -168,6 +173,60 @@ async fn saving_the_file_reloads_it_and_a_mistake_stops_nothing() -> Result<()> 
         assert_eq!(a.requests().pop().context("no request")?.json()["model"], model);
     }
     assert!(up.stop(Signal::SIGTERM).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pool_shows_its_replicas_in_the_greeting_the_lines_and_the_status() -> Result<()> {
+    let _seat = seats::one().await;
+    let [good, bad] = pools::replicas().await;
+    bad.play(Script::error(500));
+    let file = tempfile::NamedTempFile::new()?;
+    let backends = format!("backends: {{ a: {{ urls: ['{}', '{}'] }} }}", good.url(), bad.url());
+    std::fs::write(&file, backends + "\nrouting: { probe_interval: 1m }")?;
+    let mut up = Up::start(&["--config", &file.path().to_string_lossy()]).await?;
+    let (good, bad) = (good.address().to_string(), bad.address().to_string());
+    line_with(&mut up.notices, &format!("a = a pool of 2: {good}, {bad}")).await?;
+
+    for index in 0..40 {
+        let call = Call::chat().prompt(format!("Question {index}"));
+        let reply = Client::loopback()?.send(&up.url, &call).await;
+        assert!(reply.is_complete(), "{reply:?}");
+    }
+
+    let failed = line_with(&mut up.attempts, &format!("at {bad}")).await?;
+    assert!(failed.ends_with("retry on a sibling"), "{failed}");
+    let table = printed(&mut tokenclock(["status", &up.url])).await?;
+    let json = printed(&mut tokenclock(["status", &up.url, "--json"])).await?;
+    let json: serde_json::Value = serde_json::from_str(&json)?;
+    let replicas = json["backends"][0]["replicas"].as_array().context("no replicas")?;
+    for (address, state) in [(good, "healthy"), (bad, "loaded")] {
+        let replica = replicas.iter().find(|it| it["address"] == address).context("not listed")?;
+        let reason = replica["reason"].as_str().unwrap_or_default();
+        assert_eq!((&replica["state"], reason.is_empty()), (&state.into(), state == "healthy"));
+        let row = table.lines().find(|row| row.contains(&address)).context("no row")?;
+        assert!(row.contains(state) && row.ends_with(reason), "{table}");
+    }
+    assert!(up.stop(Signal::SIGTERM).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_status_path_that_would_show_replicas_to_the_network_gets_a_warning() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let pool = "backends: { a: { urls: ['http://127.0.0.1:1'] } }";
+    for (text, listen, warns) in [
+        (pool, "0.0.0.0:0", true),
+        (pool, "0", false),
+        (&format!("{pool}\nstatus_path: /secret"), "0.0.0.0:0", false),
+        ("backends: { a: { url: 'http://127.0.0.1:1' } }", "0.0.0.0:0", false),
+    ] {
+        std::fs::write(&file, text)?;
+        // `up` warns before it looks for Envoy.
+        let mut command = tokenclock(["up", "--listen", listen, "--config"]);
+        let said = finished(command.arg(file.path()).env("ENVOY", "/absent")).await?.stderr;
+        assert_eq!(String::from_utf8(said)?.contains("replicas' addresses"), warns, "{text}");
+    }
     Ok(())
 }
 

@@ -97,7 +97,11 @@ async fn every_query_returns_data_during_a_fault_run() -> Result<()> {
         || Script::new().role().tokens(12, ms(20)).finish_reason("stop").usage(900, 12, 600).done();
     let config =
         json!({"backends": {"a": {"max_concurrent": 2}}, "routing": {"probe_interval": "200ms"}});
-    let rig = Scenario::new(answer()).b(answer()).config(config).fresh().start().await;
+    let replicas = crate::install::pools::replicas::<2>().await;
+    replicas.iter().for_each(|replica| replica.play(answer()));
+    let pool = tokenclock::envoy::Backend::pool("b", replicas.iter().map(Backend::url));
+    let scenario = Scenario::new(answer()).config(config).spec(|spec| spec.backends[1] = pool);
+    let rig = scenario.fresh().start().await;
     let prometheus = Prometheus::scraping(rig.envoy.admin_url()).await?;
 
     let faults = async {
@@ -125,6 +129,9 @@ async fn every_query_returns_data_during_a_fault_run() -> Result<()> {
         () = faults => {}
         answered = all_answered => answered?,
     }
+
+    let healthy = r#"tokenclock_replicas{backend="b", state="healthy"}"#;
+    assert_eq!(prometheus.values(healthy).await?.len(), 1);
 
     // The panels' units hold: milliseconds, and a share.
     let gap =

@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::install::{assert_refused, printed, tokenclock};
 use crate::support::{
-    Backend, Call, Scenario, Script, healthy, json, ms, secs, wait_for_in_flight,
+    Backend, Call, Scenario, Script, Value, healthy, json, ms, secs, wait_for_in_flight,
 };
 
 fn squeezed(row: &str) -> String {
@@ -49,6 +49,27 @@ async fn status_shows_slots_and_follows_a_backend_that_fails() -> Result<()> {
     let pid = nix::unistd::Pid::from_raw(watch.id().unwrap().try_into()?);
     nix::sys::signal::kill(pid, nix::sys::signal::SIGINT)?;
     assert!(watch.wait().await?.success());
+    Ok(())
+}
+
+#[tokio::test]
+async fn json_is_the_filters_own_answer_and_a_line_for_each_change() -> Result<()> {
+    let status = json!({"version": "9.0.0", "backends": [], "newer": true});
+    let server = Backend::start("a", Script::new().json(&status)).await?;
+    let once = printed(&mut tokenclock(["status", &server.url(), "--json"])).await?;
+    assert_eq!(serde_json::from_str::<Value>(&once)?, status);
+
+    let mut command = tokenclock(["status", &server.url(), "--json", "-w", "--interval", "10ms"]);
+    let mut watch = command.stdout(Stdio::piped()).spawn()?;
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    let mut next = async || -> Result<Value> {
+        let line = tokio::time::timeout(secs(30), lines.next_line()).await??;
+        Ok(serde_json::from_str(&line.context("it ended")?)?)
+    };
+    assert_eq!(next().await?, status);
+    server.wait_until(|counts| counts.requests > 5).await?;
+    server.stop().await;
+    assert!(next().await?["error"].is_string());
     Ok(())
 }
 

@@ -204,12 +204,24 @@ impl<'a> Route<'a> {
 
     /// Whether a listed filter is on for the requests that first match this route.
     pub fn runs(self, listed: Node) -> bool {
+        !self.override_of(listed).or(listed).at("disabled").is_true()
+    }
+
+    /// The settings that this route has for a listed filter.
+    pub fn settings_for(self, listed: Node) -> Node<'a> {
+        match self.override_of(listed).unpack() {
+            (url, wrapper) if url.ends_with(".FilterConfig") => wrapper.at("config").unpack().1,
+            (_, settings) => settings,
+        }
+    }
+
+    fn override_of(self, listed: Node) -> Node<'a> {
         let name = listed.at("name").text();
         let mut overrides = self
             .levels()
             .into_iter()
             .filter_map(|level| level.at("typed_per_filter_config").0.get(name));
-        !overrides.next().map_or(listed, Node).at("disabled").is_true()
+        overrides.next().map_or(Node::MISSING, Node)
     }
 
     fn names_a_backend(self, config: &Config) -> bool {

@@ -19,6 +19,7 @@ use self::proxies::Kind;
 pub use self::proxies::Proxies;
 pub use self::report::{Finding, Report, Severity};
 use crate::deploy::blanks;
+use crate::deploy::envoy::steering::lost_without_the_body;
 
 /// Checks each listener that has a wasm filter with `name` in its names or its module's.
 pub fn check(proxies: &Proxies, name: &str) -> Result<Report> {
@@ -77,7 +78,11 @@ fn describe(site: &Site) -> String {
         (true, false) => "held set-up",
         (false, _) => "drop-in set-up",
     };
-    format!("The filter is on the {}, in the {setup}.", site.hop.place())
+    let place = format!("The filter is on the {}, in the {setup}.", site.hop.place());
+    match lost_without_the_body(&site.config) {
+        Some(lost) if !site.holds_headers() => format!("{place} There, {lost}."),
+        _ => place,
+    }
 }
 
 fn explain_absence(proxies: &Proxies, hops: &[Hop], name: &str) -> String {

@@ -8,13 +8,14 @@ mod limits;
 mod observing;
 mod retries;
 mod routing;
+mod steering;
 mod timeouts;
 
 pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 17] = [
+pub const ALL: [fn(&Site, &mut Report); 19] = [
     filters::settings,
     filters::hold_option,
     filters::order,
@@ -30,6 +31,8 @@ pub const ALL: [fn(&Site, &mut Report); 17] = [
     headers::stamps,
     headers::backend_choice,
     routing::backends,
+    steering::session_filter,
+    steering::leaks,
     observing::metric_labels,
     observing::access_log,
 ];
