@@ -1,6 +1,7 @@
 //! `tokenclock bench cost`: what the filter adds to Envoy's CPU time, memory and delay.
 
 mod against;
+mod replicas;
 mod requests;
 mod rig;
 mod streams;
@@ -38,6 +39,8 @@ enum Measure {
     FirstToken,
     /// CPU per request with a large prompt
     Prompt,
+    /// CPU per call in a steered pool of 256 replicas, and in one of 4
+    Replicas,
     /// Memory per stream, with 5,000 open
     Memory,
     /// Lateness at p99 of 5,000 deadlines
@@ -74,6 +77,7 @@ impl Measure {
             Self::Workers => tokens::workers(rounds).await,
             Self::FirstToken => requests::first_token(rounds).await,
             Self::Prompt => requests::prompt(rounds).await,
+            Self::Replicas => replicas::many_against_few(rounds).await,
             Self::Memory => streams::memory(rounds).await,
             Self::Lateness => streams::lateness(rounds).await,
             Self::Tick => streams::tick(rounds).await,

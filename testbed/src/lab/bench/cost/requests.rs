@@ -138,6 +138,6 @@ async fn cpu_and_memory(shape: Shape) -> Result<[f64; 2]> {
     Ok([seconds * 1e3, proxy.resident_kib()? - before].map(|total| total / STREAMS as f64))
 }
 
-fn columns<T: Copy, const N: usize>(rounds: &[[T; N]]) -> [Vec<T>; N] {
+pub fn columns<T: Copy, const N: usize>(rounds: &[[T; N]]) -> [Vec<T>; N] {
     std::array::from_fn(|column| rounds.iter().map(|round| round[column]).collect())
 }

@@ -60,8 +60,11 @@ pub async fn three(spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 3]> {
 
 /// A call whose body, escapes included, is just under `bytes` long.
 pub fn call(bytes: usize) -> Call {
+    call_with(prose(&mut fastrand::Rng::with_seed(0), bytes * 97 / 100))
+}
+
+pub fn call_with(prompt: String) -> Call {
     let call = Call::chat().set("max_tokens", 500_000);
-    let prompt = prose(&mut fastrand::Rng::with_seed(0), bytes * 97 / 100);
     let body = call.clone().prompt(prompt).payload();
     call.raw_body(body).header("x-tenant", "acme").discard_body().leave_after(PATIENCE)
 }
