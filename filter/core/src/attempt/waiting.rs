@@ -115,7 +115,7 @@ impl Waiting {
         }
         self.give_probe_back(cx);
         self.choices = placement::choices(cx);
-        if self.can_wait {
+        if self.can_wait && rule.admission.max_queued > 0 {
             self.choices.await_sizes();
         }
         let tested = self.choices.plan.probe.and_then(|id| self.choices.view(id));
