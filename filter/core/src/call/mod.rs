@@ -129,6 +129,12 @@ impl Call {
         self.attempt().is_unlocated()
     }
 
+    /// Whether the proxy can spare itself counting the hosts: this one is known to be the only one.
+    pub fn is_only_host(&self, guard: &Guard, address: &str) -> bool {
+        let backend = self.attempt().backend().and_then(|id| guard.fleet().backend(id));
+        backend.is_some_and(|backend| backend.pool().is_only(address))
+    }
+
     pub fn set_upstream(&mut self, guard: &mut Guard, now: Instant, upstream: Upstream<'_>) {
         self.on_exchange(guard, now, |exchange, env| exchange.locate(env, Some(upstream)));
     }

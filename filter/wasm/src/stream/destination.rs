@@ -23,7 +23,9 @@ pub fn learn_host(call: &mut Call, env: &mut Env<impl Host>) {
     if !(1..=LONGEST_ADDRESS).contains(&address.len()) {
         return;
     }
-    let hosts = env.host.property(Property::UpstreamHosts).try_into().map_or(1, u64::from_le_bytes);
+    let count =
+        || env.host.property(Property::UpstreamHosts).try_into().map_or(1, u64::from_le_bytes);
+    let hosts = if call.is_only_host(&env.guard, &address) { 1 } else { count() };
     let mut upstream = Upstream::new(&address, hosts.try_into().unwrap_or(u32::MAX));
     upstream.is_picked = hosts > 1
         && env.guard.config.steers_replicas()

@@ -91,8 +91,8 @@ pub struct Pool {
     /// In the members' order.
     replicas: Vec<Replica>,
     places: HashMap<ReplicaKey, usize>,
-    /// Envoy has shown this worker a single host.
-    is_single: bool,
+    /// The address that Envoy has last shown this worker as the only one; empty for none at all.
+    single: Option<String>,
     watched_at: Instant,
     /// Replicas with pending reports, the longest waiting first, and whether those must be written soon.
     unwritten: Vec<(ReplicaKey, bool)>,
@@ -109,7 +109,17 @@ impl Pool {
 
     /// The size of Envoy's cluster, once an attempt has shown it.
     pub fn hosts(&self) -> Option<u32> {
-        if self.is_pool() { Some(self.members.copy().hosts) } else { self.is_single.then_some(1) }
+        if self.is_pool() {
+            Some(self.members.copy().hosts)
+        } else {
+            self.single.as_ref().map(|_| 1)
+        }
+    }
+
+    /// Whether this address was the backend's only one when it was last seen. Were there others now,
+    /// Envoy would soon show one of them.
+    pub fn is_only(&self, address: &str) -> bool {
+        !self.is_pool() && self.single.as_deref() == Some(address)
     }
 
     pub fn present(&self) -> impl Iterator<Item = &Replica> {
@@ -140,7 +150,7 @@ impl Pool {
         let per_replica = setting.backend.max_concurrent_per_replica;
         if !self.is_pool() {
             let (slots, awaits_size) =
-                (per_replica.unwrap_or(u32::MAX), per_replica.is_some() && !self.is_single);
+                (per_replica.unwrap_or(u32::MAX), per_replica.is_some() && self.single.is_none());
             return View { slots, spare_slots: slots, awaits_size, ..whole };
         }
         self.outlook(setting, from).view(whole, per_replica, load)
@@ -180,7 +190,7 @@ impl Pool {
             members: namespace.value(&format!("replicas/{backend}")),
             replicas: Vec::new(),
             places: HashMap::new(),
-            is_single: false,
+            single: None,
             watched_at: Instant::default(),
             unwritten: Vec::new(),
             ignored_calls: 0,
@@ -217,7 +227,10 @@ impl Pool {
     ) -> Seat {
         let Some(upstream) = upstream.filter(|upstream| upstream.hosts > 1 || self.is_pool())
         else {
-            self.is_single = true;
+            let address = upstream.map_or("", |upstream| upstream.address);
+            if self.single.as_deref() != Some(address) {
+                self.single = Some(address.into());
+            }
             return Seat::unsteered(ReplicaChoice::Envoy);
         };
         self.steering.note_picker(upstream.is_picked);

@@ -3,6 +3,8 @@
 //! It never holds prompt or answer text, or credentials. What was not observed is `null`.
 //! Fields are only ever added, and readers ignore those they do not know.
 
+mod json;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -151,7 +153,7 @@ impl Timeline {
     pub fn to_json(&self) -> String {
         // A line is over 1 KiB, and growing to that from nothing would cost several copies.
         let mut line = Vec::with_capacity(2048);
-        _ = serde_json::to_writer(&mut line, self);
+        json::Write::write(self, &mut line);
         String::from_utf8(line).unwrap_or_default()
     }
 }
