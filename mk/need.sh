@@ -18,10 +18,28 @@ with_micromamba() {
     command -v micromamba >/dev/null || return 1
     echo "Downloading $package from conda-forge into $tools" >&2
     micromamba create --yes --quiet --prefix "$tools/$package" --channel conda-forge "$package" >&2 &&
-        mkdir -p "$tools/bin" && ln -sf "../$package/bin/$program" "$tools/bin/$program"
+        link "$package/bin"
 }
 
-if ! { command -v "$program" >/dev/null || with_apt || with_micromamba; }; then
+# For a program that conda-forge's package leaves out. Nothing is installed on the system.
+with_unpacked_deb() {
+    command -v apt-get >/dev/null || return 1
+    echo "Downloading Debian's $program into $tools" >&2
+    mkdir -p "$tools/deb/lists/partial" "$tools/deb/cache"
+    (
+        cd "$tools/deb"
+        apt=(apt-get -qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/cache")
+        "${apt[@]}" update && { "${apt[@]}" download "$program" || "${apt[@]}" download "$package"; } &&
+            dpkg-deb --extract ./*.deb . && rm ./*.deb
+    ) >&2 && link deb/usr/bin
+}
+
+# link FOLDER: fails if the program is not in that folder of $tools.
+link() {
+    [[ -x $tools/$1/$program ]] && mkdir -p "$tools/bin" && ln -sf "../$1/$program" "$tools/bin/$program"
+}
+
+if ! { command -v "$program" >/dev/null || with_apt || with_micromamba || with_unpacked_deb; }; then
     echo "error: this needs $program. Install the package $package with apt, Homebrew or conda." >&2
     exit 1
 fi
