@@ -242,7 +242,7 @@ impl Running {
         if head.status < 300 {
             cx.fleet.set_loading(cx.now, self.placement().place(), false);
             let conversation = cx.request.facts().and_then(|facts| facts.conversation());
-            if let Some(id) = conversation.filter(|_| follows_state(cx)) {
+            if let Some(id) = conversation.filter(|_| cx.request.leaves_state()) {
                 cx.fleet.note_made(self.placement().place(), id);
             }
         }
@@ -251,7 +251,7 @@ impl Running {
     /// Says whether the chunk was routine: it has only moved the running deadlines later.
     pub fn read(&mut self, cx: &mut Context<'_>, chunk: &[u8], end: bool) -> Option<bool> {
         let news = self.answer.as_mut()?.read(cx.now, chunk, end);
-        if cx.request.head().endpoint.dialect.keeps_state() {
+        if cx.request.leaves_state() {
             self.note_made(cx);
         }
         if news.first_token
@@ -336,7 +336,7 @@ impl Running {
 
     fn note_made(&mut self, cx: &Context<'_>) {
         let place = self.placement().place();
-        if let Some(answer) = self.answer.as_mut().filter(|_| follows_state(cx)) {
+        if let Some(answer) = self.answer.as_mut() {
             answer.take_made().iter().for_each(|id| cx.fleet.note_made(place, *id));
         }
     }
@@ -370,10 +370,4 @@ impl Running {
         let waits_by_design = cx.request.may_reason_unseen() || cx.request.is_background();
         !loads_model && !self.wait_is_unfair && !waits_by_design
     }
-}
-
-/// Whether a later call could go to another target than this one, and must be kept from that.
-fn follows_state(cx: &Context<'_>) -> bool {
-    let routing = &cx.request.rule().routing;
-    !routing.shared_state && (routing.steer_replicas || !routing.prefer.is_empty())
 }

@@ -12,6 +12,7 @@ use crate::attempt::answer::Answer;
 use crate::attempt::deadlines::Deadline;
 use crate::attempt::fault::Fault;
 use crate::attempt::life::{Attempt, Event};
+use crate::attempt::placement::Placement;
 use crate::client::advice::Advice;
 use crate::client::labels::Labels;
 use crate::client::{Action, Change, Client, cors, hold};
@@ -19,7 +20,7 @@ use crate::config::{self, BackendId};
 use crate::fleet::Upstream;
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Cause, Limit, Outcome, Verdict, header};
+use crate::names::{Cause, Limit, Outcome, ReplicaChoice, Verdict, header};
 use crate::request::Request;
 use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
@@ -138,9 +139,11 @@ impl Exchange {
             self.notes.set_backend_model(backend.model.as_deref());
         }
         let time_left = self.history.record().arrived + request.total() - env.now;
-        let mut changes = forwarding::header_changes(request, backend, path, time_left);
-        let place = self.attempt.placement()?.place();
-        changes.extend(forwarding::steer(env.guard.fleet().backend(place.backend)?, place.replica));
+        let Placement { backend: id, seat, .. } = *self.attempt.placement()?;
+        let is_first = request.rule().routing.prefer.first().is_none_or(|first| *first == id);
+        let is_usual = is_first && seat.choice == ReplicaChoice::Envoy;
+        let mut changes = forwarding::header_changes(request, backend, path, time_left, is_usual);
+        changes.extend(forwarding::steer(env.guard.fleet().backend(id)?, seat.replica));
         if request.head().has_start && !self.history.has_front_hop() {
             // A generated inner hop retries held resets by the call's age, and counts on the filter
             // to end that. After a reload to one attempt it cannot, so the age must not show.

@@ -82,12 +82,14 @@ pub fn path(request: &Request, backend: &config::Backend) -> Option<String> {
     head.endpoint.path_with_model(head.path.as_ref()?, backend.model.as_deref()?)
 }
 
-/// `time_left` is what remains of the call's `total`.
+/// `time_left` is what remains of the call's `total`. `is_usual` says that a call which refers to an
+/// unknown id would go to the same place.
 pub fn header_changes(
     request: &Request,
     backend: &config::Backend,
     path: Option<String>,
     time_left: Duration,
+    is_usual: bool,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
     if request.destinations().are_routed() {
@@ -101,8 +103,9 @@ pub fn header_changes(
         let left = to_ms(time_left).floor().max(1.0);
         changes.push(Change::Set(header::BUDGET, format!("{left}ms")));
     }
-    // A compressed stream could only be timed by its bytes.
-    if request.head().accepts_compression && expects_stream(request) {
+    // A compressed stream could only be timed by its bytes, and a compressed answer hides its id.
+    let needs_id = request.leaves_state() && !is_usual;
+    if request.head().accepts_compression && (expects_stream(request) || needs_id) {
         changes.push(Change::Set("accept-encoding", "identity".into()));
     }
     changes

@@ -128,7 +128,8 @@ fn targets(
         let same = Some(view.id) == failed.backend();
         if same && replica.is_some() && view.has_siblings {
             let others_failed = cx.past.has_tried(view.key)
-                && (!view.is_steered || replica.is_some_and(|it| !cx.past.tried.contains(&it)));
+                && (!view.names_healthy_replica
+                    || replica.is_some_and(|it| !cx.past.tried.contains(&it)));
             let doubtful = view.has_open_failure || others_failed;
             let sibling = target(cx, failed, cure, view, false);
             targets.extend(sibling.map(|it| Target {

@@ -47,6 +47,8 @@ pub struct View {
     /// It is a pool, and has replicas that the request has not tried.
     pub has_siblings: bool,
     pub is_steered: bool,
+    /// The request can be sent to a replica that is known, and healthy.
+    pub names_healthy_replica: bool,
     /// Its trouble is that of its replicas.
     pub by_replicas: bool,
 }
@@ -76,6 +78,7 @@ impl Default for View {
             awaits_size: false,
             has_siblings: false,
             is_steered: false,
+            names_healthy_replica: false,
             by_replicas: false,
         }
     }

@@ -202,6 +202,13 @@ impl Request {
         self.facts.as_ref().is_some_and(RequestFacts::is_background)
     }
 
+    /// Whether later calls may refer to what it makes, and must then be kept from other targets.
+    pub fn leaves_state(&self) -> bool {
+        let routing = &self.rule.routing;
+        let has_choice = || routing.steer_replicas || !routing.prefer.is_empty();
+        self.head.endpoint.dialect.keeps_state() && has_choice() && !routing.shared_state
+    }
+
     /// What it refers to, of the things that one backend has made.
     pub fn refers_to(&self) -> impl Iterator<Item = StateId> + use<> {
         self.head

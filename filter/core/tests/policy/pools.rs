@@ -362,6 +362,14 @@ fn beside_an_endpoint_picker_only_retries_are_steered() {
 }
 
 #[test]
+fn beside_a_picker_the_fallback_serves_while_no_sibling_is_known() {
+    let mut sim = pool(steered(json!({})));
+    sim.clusters.get_mut("a").unwrap().picked = Some("a1".into());
+    let calls = distinct(sim.play("a1", [Script::fails()]), 10, 600);
+    assert!(calls.iter().all(|call| call.route() == ["a1", "b"]));
+}
+
+#[test]
 fn a_pool_with_no_host_fails_over_and_blames_no_replica() {
     let mut sim = warm(steered(json!({})));
     sim.clusters.insert("a".into(), Cluster::default());

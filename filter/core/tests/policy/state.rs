@@ -1,6 +1,7 @@
 //! A call that refers to what one target has made goes to that target.
 
 use serde_json::Value;
+use tokenclock_core::client::Change;
 use tokenclock_core::names::Cause;
 
 use crate::pools::{HOSTS, steered, warm};
@@ -88,6 +89,23 @@ fn a_conversation_stays_where_it_was_served_even_once_that_is_drained() {
     sim.add_worker(json!({ "backends": { "a": { "drain": true } } }));
     assert_eq!(sim.call(ask(json!({ "id": "conv_1" }))).route(), ["a"]);
     assert_eq!(sim.call(ask(json!("conv_2"))).route(), ["b"]);
+}
+
+#[test]
+fn a_whole_answer_is_asked_for_uncompressed_where_its_id_must_be_read() {
+    let whole = |by: &str| {
+        let body = json!({ "id": format!("resp_{by}"), "object": "response", "output": [] });
+        let script =
+            Script::silent().wait(100).status(200, &[("content-type", "application/json")]);
+        script.then(Step::Body(body.to_string())).then(Step::End)
+    };
+    let mut sim = Sim::new(one_slot());
+    sim.play("a", [whole("a")]).play("b", [whole("b")]);
+    let ask = asking(json!({ "input": "hello" })).with("stream", json!(false));
+    let identity = Change::Set("accept-encoding", "identity".into());
+    let calls = sim.traffic(&ask.header("accept-encoding", "gzip"), 2, 0);
+    assert_eq!([0, 1].map(|call| calls[call].forwarded.contains(&identity)), [false, true]);
+    assert_eq!(sim.call(references("b")[0].clone()).route(), ["b"]);
 }
 
 #[test]

@@ -79,6 +79,13 @@ pub fn check_request(dialect: Api, body: &[u8], piece: usize) {
     let shown = body.escape_ascii();
     let facts = scan(dialect, [body]);
     assert_eq!(scan(dialect, body.chunks(piece.max(1))), facts, "{shown}");
+    let [whole, in_pieces] = [body.len(), piece].map(|piece| {
+        let mut scanner = RequestScanner::new(Operation::of(dialect));
+        scanner.read_prefixes();
+        body.chunks(piece.max(1)).for_each(|chunk| scanner.push(chunk));
+        scanner.finish()
+    });
+    assert_eq!(whole, in_pieces, "{shown}");
     let edits = facts.edits(Some("other \"model\""), Some(2000));
     assert!(edits.is_sorted_by(|a, b| a.range.end <= b.range.start), "{edits:?} in {shown}");
     let edited = apply_edits(body, &edits);

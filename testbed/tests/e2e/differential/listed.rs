@@ -51,7 +51,7 @@ fn labels(exchange: &Exchange, difference: &Difference) -> bool {
 }
 
 fn chosen_backend(exchange: &Exchange, difference: &Difference) -> bool {
-    exchange.case.is_llm_call()
+    (exchange.case.is_llm_call() || exchange.case.target.contains("/responses/resp_"))
         && difference.header(Side::Request) == Some(header::BACKEND)
         && difference.ours.len() == 1
 }

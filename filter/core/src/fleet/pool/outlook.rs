@@ -110,6 +110,8 @@ impl<'a> Outlook<'a> {
             self.watched.iter().filter(|(_, it)| it.trouble.is_none() && it.has_open_failure);
         view.has_open_failure = suspects.count() as u32 >= healthy;
         (view.has_siblings, view.is_steered) = (!self.is_exhausted, self.terms.steers);
+        let unknown = if self.terms.searches { self.unknown() } else { 0 };
+        view.names_healthy_replica = self.terms.steers && healthy > unknown;
         if let Some(each) = per_replica {
             let rank = least_bad.map_or(Rank::Healthy, |view| view.rank());
             view.slots = self.slots(each, rank, load);

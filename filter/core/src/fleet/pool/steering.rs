@@ -109,7 +109,7 @@ impl Steering {
         // A picker knows more than the filter, but sends a retry to the same host again.
         let is_left_alone = self.has_picker && from.avoids.is_empty() && from.maker.is_none();
         let steers = from.rule.routing.steer_replicas && !is_left_alone;
-        Terms { steers, searches: self.discovery.is_searching() }
+        Terms { steers, searches: self.discovery.is_searching() && !self.has_picker }
     }
 
     pub fn follow(&mut self, members: &Members) {

@@ -67,6 +67,12 @@ fn under_2_percent_leave_a_healthy_gpu() {
     }
 }
 
+/// Each proxy sees a third of the prompts that keep this GPU busy, so it cannot tell them from load.
+#[test]
+fn through_three_proxies_most_calls_stay_on_a_gpu_with_very_long_prompts() {
+    assert!(percent_rerouted(&json!({}), 3, LONG) < 25.0);
+}
+
 #[test]
 fn a_written_cv_limit_excuses_no_prompt() {
     assert!(percent_rerouted(&json!({ "routing": { "max_observed_cv": 0.8 } }), 1, SHORT) > 10.0);
