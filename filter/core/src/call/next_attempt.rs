@@ -69,7 +69,7 @@ pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms)
 
 /// The verdict if the attempt missed its first token now, without drawing on the retry budget.
 pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: bool) -> Verdict {
-    if cx.request.is_background() {
+    if cx.request.is_background() || cx.past.failed_over {
         return Verdict::NotRetriable;
     }
     let terms = Terms { committed: false, has_front_hop, payment: Payment::Refused };

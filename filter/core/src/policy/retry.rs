@@ -134,8 +134,10 @@ fn retry_now(
     });
     let Some((target, wait)) = fitting.next() else { return Verdict::DoesNotFit.into() };
     // Without this exemption, an outage of one backend would use up the budget at once.
-    let exempt =
-        !target.same && !case.failed_over && target.view.trouble.is_none() && target.has_slot;
+    // A pool's replicas tend to fail together, so having tried a sibling does not forfeit it.
+    let has_left_backend = targets.iter().any(|other| other.tried && !other.same);
+    let is_first = !case.failed_over || (!target.sibling && !has_left_backend);
+    let exempt = !target.same && is_first && target.view.trouble.is_none() && target.has_slot;
     if !exempt && !pay() {
         return Verdict::BudgetExhausted.into();
     }

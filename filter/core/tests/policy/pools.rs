@@ -148,6 +148,13 @@ fn when_the_whole_pool_dies_the_last_attempt_is_kept_for_the_fallback() {
 }
 
 #[test]
+fn the_fallback_serves_every_call_that_a_dying_pool_had() {
+    let mut sim = warm(steered(json!({})));
+    HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::opens().wait(200).then(Step::End)]));
+    assert!(distinct(&mut sim, 100, 0).iter().all(|call| call.result().0 == "ok"));
+}
+
+#[test]
 fn without_steering_the_right_host_is_blamed_and_the_cluster_is_tried_again() {
     for declared in [false, true] {
         for (name, script) in &troubles()[..3] {
