@@ -19,6 +19,7 @@ mod mesh;
 mod missed;
 mod monitoring;
 mod operations;
+mod pools;
 mod requests;
 mod retries;
 mod rollout;

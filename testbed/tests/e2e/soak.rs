@@ -70,12 +70,6 @@ fn check(rig: &Rig, reply: &Reply) -> Outcome {
     reply.outcome()
 }
 
-fn median(values: &[f64]) -> f64 {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes ten minutes: run `make soak`"]
 async fn mixed_faults_leave_no_trap_no_slot_held_and_level_memory() {
@@ -94,7 +88,7 @@ async fn mixed_faults_leave_no_trap_no_slot_held_and_level_memory() {
         .spec(|spec| spec.backends[1] = spec.backends[1].clone().with_http2())
         .workers(4)
         .fresh()
-.alone()
+        .alone()
         .start()
         .await;
     for (seed, backend) in [(1, &rig.a), (2, &rig.b)] {
@@ -140,10 +134,7 @@ async fn mixed_faults_leave_no_trap_no_slot_held_and_level_memory() {
     wait_for_in_flight(&rig.a, 0).await;
     wait_for_in_flight(&rig.b, 0).await;
     assert_every_slot_can_be_taken(&mut rig).await;
-    let third = memory.len() / 3;
-    let (middle, last) = (median(&memory[third..2 * third]), median(&memory[2 * third..]));
-    println!("Memory: {middle:.0} MiB in the middle third and {last:.0} MiB in the last");
-    assert!(last < middle * 1.05, "memory keeps growing: {memory:.0?}");
+    assert_level(&memory);
 }
 
 /// The status path could be wrong in the same way as the slots, so use them all.

@@ -90,3 +90,17 @@ pub fn sorted(spans: impl Iterator<Item = Duration>) -> Vec<Duration> {
     spans.sort();
     spans
 }
+
+/// Checks that the last third of these readings is within 5% of the middle third.
+#[track_caller]
+pub fn assert_level(memory_mib: &[f64]) {
+    let median = |values: &[f64]| {
+        let mut values = values.to_vec();
+        values.sort_by(f64::total_cmp);
+        values[values.len() / 2]
+    };
+    let third = memory_mib.len() / 3;
+    let (middle, last) = (median(&memory_mib[third..2 * third]), median(&memory_mib[2 * third..]));
+    println!("Memory: {middle:.1} MiB in the middle third and {last:.1} MiB in the last");
+    assert!(last < middle * 1.05, "memory keeps growing: {memory_mib:.0?}");
+}

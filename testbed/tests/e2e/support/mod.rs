@@ -3,7 +3,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod checks;
-mod pool;
+mod loans;
 mod rig;
 mod scenario;
 pub mod seats;

@@ -12,9 +12,11 @@ pub(super) const STATUS_PATH: &str = "/tokenclock/status";
 
 /// Envoy in front of two scripted backends. Dropping it checks that Envoy and the filter survived.
 pub struct Rig {
-    pub envoy: pool::Loan,
+    pub envoy: loans::Loan,
     pub a: Arc<Backend>,
     pub b: Arc<Backend>,
+    /// See [`Scenario::replicas`].
+    pub replicas: Vec<Arc<Backend>>,
     pub client: Client,
     /// What Envoy runs now.
     pub spec: Spec,

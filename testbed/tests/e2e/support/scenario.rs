@@ -2,6 +2,7 @@
 
 use tokenclock::envoy::{self, Spec};
 
+use super::loans::{Loan, stand_in_url};
 use super::*;
 
 /// The deadlines of every scenario that does not set its own. `total` is 30 s.
@@ -21,6 +22,7 @@ type Adjust = Box<dyn FnOnce(&mut Spec)>;
 pub struct Scenario {
     a: Script,
     b: Script,
+    replicas: usize,
     setup: Setup,
     changes: Vec<Value>,
     http2: bool,
@@ -35,6 +37,7 @@ impl Scenario {
         Self {
             a,
             b: healthy(),
+            replicas: 0,
             setup: Setup::TwoHops,
             changes: Vec::new(),
             http2: false,
@@ -46,6 +49,11 @@ impl Scenario {
 
     pub fn b(self, b: Script) -> Self {
         Self { b, ..self }
+    }
+
+    /// Makes `a` a steered pool of the mocks `r0`, `r1` and so on, which all play its script.
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
     }
 
     pub fn without_fallback(self) -> Self {
@@ -94,19 +102,23 @@ impl Scenario {
 
     pub async fn try_start(self) -> anyhow::Result<Rig> {
         let seat = if self.alone { seats::all().await } else { seats::one().await };
-        let [a_url, b_url] = pool::STAND_IN_URLS;
-        let backends = [("a", a_url), ("b", b_url)].map(|(name, url)| {
-            let backend = envoy::Backend::new(name, url);
-            if self.http2 { backend.with_http2() } else { backend }
-        });
+        let replicas = (0..self.replicas).map(|index| format!("r{index}"));
+        let mut backends = ["a", "b"].map(|name| envoy::Backend::new(name, stand_in_url(name)));
+        if self.replicas > 0 {
+            backends[0] = envoy::Backend::pool("a", replicas.clone().map(|it| stand_in_url(&it)));
+        }
+        backends.iter_mut().for_each(|backend| backend.http2 = self.http2);
         let mut config = usual_config(self.setup);
         self.changes.into_iter().for_each(|change| merge(&mut config, change));
         let mut spec = Spec::new(self.setup, backends, config);
         self.adjustments.into_iter().for_each(|adjust| adjust(&mut spec));
-        let envoy = pool::Loan::take(&mut spec, [self.a, self.b], self.fresh).await?;
-        let [a, b] = envoy.backends();
+        let mut mocks = vec![("a".into(), self.a.clone()), ("b".into(), self.b)];
+        mocks.extend(replicas.map(|name| (name, self.a.clone())));
+        let envoy = Loan::take(&mut spec, mocks, self.fresh).await?;
+        let mut replicas = envoy.backends();
+        let (a, b) = (replicas.remove(0), replicas.remove(0));
         let client = if self.http2 { Client::loopback_http2() } else { Client::loopback() }?;
-        Ok(Rig { envoy, a, b, client, spec, _seat: seat })
+        Ok(Rig { envoy, a, b, replicas, client, spec, _seat: seat })
     }
 }
 

@@ -13,8 +13,13 @@ use tokio::runtime::Runtime;
 
 use super::*;
 
-/// What a [`Spec`] has for the URLs of `a` and `b` until they are known.
-pub const STAND_IN_URLS: [&str; 2] = ["http://a.invalid:1", "http://b.invalid:1"];
+/// What a [`Spec`] has for a mock's URL until that is known.
+pub fn stand_in_url(name: &str) -> String {
+    format!("http://{name}.invalid:1")
+}
+
+/// Each mock's name, and what it plays.
+pub type Mocks = Vec<(String, Script)>;
 
 const MOST_IDLE: usize = 16;
 
@@ -27,22 +32,22 @@ struct Proxy {
     /// Everything about it that only a restart could change.
     shape: String,
     envoy: Envoy,
-    backends: [Arc<Backend>; 2],
+    backends: Vec<Arc<Backend>>,
     loans: u32,
 }
 
-/// An Envoy that goes back to the pool when a test that has passed drops it.
+/// An Envoy that is lent again when a test that has passed drops it.
 pub struct Loan(Option<Proxy>);
 
 impl Loan {
     /// Runs `spec`, and fills in its backends' URLs. A `fresh` Envoy has served no other test.
-    pub async fn take(spec: &mut Spec, scripts: [Script; 2], fresh: bool) -> Result<Self> {
-        let shape =
-            format!("{} {:?}", bootstrap::reloadable(spec, "filter".as_ref())?, spec.launch);
+    pub async fn take(spec: &mut Spec, mocks: Mocks, fresh: bool) -> Result<Self> {
+        let bootstrap = bootstrap::reloadable(spec, "filter".as_ref())?;
+        let shape = format!("{bootstrap} {:?} {}", spec.launch, mocks.len());
         let proxy = tokio::select! {
             biased;
-            proxy = wait_for_idle(&shape), if !fresh => proxy.renew(spec, scripts).await?,
-            _turn = seats::turn() => Proxy::start(shape.clone(), spec, scripts).await?,
+            proxy = wait_for_idle(&shape), if !fresh => proxy.renew(spec, mocks).await?,
+            _turn = seats::turn() => Proxy::start(shape.clone(), spec, mocks).await?,
         };
         Ok(Self(Some(proxy)))
     }
@@ -56,7 +61,7 @@ impl Loan {
         self.0.is_none()
     }
 
-    pub fn backends(&self) -> [Arc<Backend>; 2] {
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
         self.0.as_ref().unwrap().backends.clone()
     }
 }
@@ -72,16 +77,18 @@ async fn wait_for_idle(shape: &str) -> Proxy {
 }
 
 impl Proxy {
-    async fn start(shape: String, spec: &mut Spec, [a, b]: [Script; 2]) -> Result<Self> {
-        let both =
-            async { anyhow::Ok([Backend::start("a", a).await?, Backend::start("b", b).await?]) };
-        let backends = BACKENDS.spawn(both).await??.map(Arc::new);
+    async fn start(shape: String, spec: &mut Spec, mocks: Mocks) -> Result<Self> {
+        let mut backends = Vec::new();
+        for (name, script) in mocks {
+            let start = async move { Backend::start(&name, script).await };
+            backends.push(Arc::new(BACKENDS.spawn(start).await??));
+        }
         fill_in_urls(spec, &backends);
         let envoy = Envoy::start(spec.clone()).await?;
         Ok(Self { shape, envoy, backends, loans: 1 })
     }
 
-    async fn renew(mut self, spec: &mut Spec, scripts: [Script; 2]) -> Result<Self> {
+    async fn renew(mut self, spec: &mut Spec, mocks: Mocks) -> Result<Self> {
         self.loans += 1;
         fill_in_urls(spec, &self.backends);
         spec.plugin_name = format!("{}-{}", spec.plugin_name, self.loans);
@@ -103,7 +110,7 @@ impl Proxy {
             .error_for_status()?;
 
         self.envoy.update(|running| *running = spec.clone()).await?;
-        for (backend, script) in self.backends.iter().zip(scripts) {
+        for (backend, (_, script)) in self.backends.iter().zip(mocks) {
             backend.renew(script).await?;
         }
         Ok(self)
@@ -122,10 +129,12 @@ impl Proxy {
     }
 }
 
-fn fill_in_urls(spec: &mut Spec, backends: &[Arc<Backend>; 2]) {
-    for (stand_in, backend) in STAND_IN_URLS.iter().zip(backends) {
-        for known in &mut spec.backends {
-            known.url = known.url.replace(stand_in, &backend.url());
+fn fill_in_urls(spec: &mut Spec, backends: &[Arc<Backend>]) {
+    for known in &mut spec.backends {
+        for url in known.urls.iter_mut().flatten().chain([&mut known.url]) {
+            for backend in backends {
+                *url = url.replace(&stand_in_url(backend.name()), &backend.url());
+            }
         }
     }
 }
