@@ -97,13 +97,32 @@ def llama() -> Iterator[Llama]:
         yield server
 
 
+@dataclass
+class Proxy:
+    process: Process
+    url: str
+    timelines_path: Path
+
+    def timelines(self, count: int) -> list[Any]:
+        """Waits for those of at least `count` attempts, and returns all."""
+
+        def enough() -> list[Any] | None:
+            whole_lines = self.timelines_path.read_text().split("\n")[:-1]
+            return [json.loads(line) for line in whole_lines] if len(whole_lines) >= count else None
+
+        return self.process.wait_for(f"{count} timelines", enough)
+
+
 @contextmanager
-def tokenclock_up(
-    prefer: Llama, fallback: Llama, first_token_s: int, stall_s: int
-) -> Iterator[str]:
-    """Yields the proxy's URL. Its line for each attempt goes to standard output."""
-    command = [os.environ["TOKENCLOCK"], "up", "--prefer", prefer.url, "--fallback", fallback.url]
-    command += f"--listen 0 --first-token {first_token_s}s --stall {stall_s}s".split()
-    with running(command, None) as process:
-        listening = re.compile(r"Listening on (\S+) ")
-        yield process.wait_for("tokenclock up", lambda: listening.search(process.log()))[1]
+def tokenclock_up(config: dict[str, Any], first_token_s: int, stall_s: int) -> Iterator[Proxy]:
+    """Its line for each attempt goes to standard output."""
+    with tempfile.TemporaryDirectory() as folder:
+        config_path, timelines_path = Path(folder, "config.json"), Path(folder, "timelines.jsonl")
+        config_path.write_text(json.dumps(config))
+        command = [os.environ["TOKENCLOCK"], "up", "--config", str(config_path)]
+        command += ["--log", str(timelines_path)]
+        command += f"--listen 0 --first-token {first_token_s}s --stall {stall_s}s".split()
+        with running(command, None) as process:
+            listening = re.compile(r"Listening on (\S+) ")
+            url = process.wait_for("tokenclock up", lambda: listening.search(process.log()))[1]
+            yield Proxy(process, url, timelines_path)

@@ -11,15 +11,18 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import openai
-from openai.types.chat import ChatCompletionChunk
+from openai.types.chat import ChatCompletionChunk, ChatCompletionMessageParam
 from servers import MODEL, Llama, get_json, llama, tokenclock_up
 
 FIRST_TOKEN_S = 5
 STALL_S = 3
 SLACK_S = 1.5
 STORY = "Tell me a long story about a river."
+
+Messages = list[ChatCompletionMessageParam]
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Answer:
     backend: str | None
     attempts: int
     seconds: float
+    input_tokens: int
+    cached_tokens: int
 
 
 def client_of(url: str) -> openai.OpenAI:
@@ -37,27 +42,48 @@ def client_of(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct)
 
 
-def stream(client: openai.OpenAI, prompt: str, tokens: int) -> openai.Stream[ChatCompletionChunk]:
+def stream(
+    client: openai.OpenAI, prompt: str | Messages, tokens: int
+) -> openai.Stream[ChatCompletionChunk]:
     return client.chat.completions.create(
         model=MODEL,
-        messages=[{"role": "user", "content": prompt}],
+        messages=[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
         max_tokens=tokens,
         temperature=0,
         stream=True,
+        stream_options={"include_usage": True},
     )
 
 
-def ask(client: openai.OpenAI, prompt: str, tokens: int = 24) -> Answer:
+def ask(client: openai.OpenAI, prompt: str | Messages, tokens: int = 24) -> Answer:
     started = time.monotonic()
     response = stream(client, prompt, tokens)
-    choices = [choice for chunk in response for choice in chunk.choices]
+    chunks = list(response)
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    usage = chunks[-1].usage
+    assert usage and usage.prompt_tokens_details, "llama.cpp reports its cached tokens"
     return Answer(
         text="".join(choice.delta.content or "" for choice in choices),
         finish_reason=choices[-1].finish_reason,
         backend=response.response.headers.get("x-tokenclock-backend"),
         attempts=int(response.response.headers.get("x-tokenclock-attempts", 0)),
         seconds=time.monotonic() - started,
+        input_tokens=usage.prompt_tokens,
+        cached_tokens=usage.prompt_tokens_details.cached_tokens or 0,
     )
+
+
+def opening() -> Messages:
+    """The first turn of a conversation that no server has cached."""
+    return [{"role": "user", "content": f"{uuid.uuid4()} {STORY * 6}"}]
+
+
+def next_turn(messages: Messages, answer: Answer) -> Messages:
+    return [
+        *messages,
+        {"role": "assistant", "content": answer.text},
+        {"role": "user", "content": "Go on."},
+    ]
 
 
 @contextmanager
@@ -91,14 +117,27 @@ class LlamaCpp(unittest.TestCase):
         cls.addClassCleanup(servers.close)
         cls.a, cls.b = servers.enter_context(llama()), servers.enter_context(llama())
 
-    def guard(self, first_token_s: int = FIRST_TOKEN_S, stall_s: int = STALL_S) -> openai.OpenAI:
+    def start(self, config: dict[str, Any], first_token_s: int, stall_s: int) -> openai.OpenAI:
         """A new proxy, so that no test inherits another's view of the backends."""
         print(flush=True)
         self.a.wait_until_idle()
-        proxy = ExitStack()
-        self.addCleanup(proxy.close)
-        self.url = proxy.enter_context(tokenclock_up(self.a, self.b, first_token_s, stall_s))
-        return proxy.enter_context(client_of(self.url))
+        self.b.wait_until_idle()
+        stack = ExitStack()
+        self.addCleanup(stack.close)
+        self.proxy = stack.enter_context(tokenclock_up(config, first_token_s, stall_s))
+        return stack.enter_context(client_of(self.proxy.url))
+
+    def guard(self, first_token_s: int = FIRST_TOKEN_S, stall_s: int = STALL_S) -> openai.OpenAI:
+        """One server is preferred, and the other is the fallback."""
+        backends = {"a": {"url": self.a.url}, "b": {"url": self.b.url}}
+        routing = {"prefer": ["a"], "fallback": ["b"]}
+        return self.start({"backends": backends, "routing": routing}, first_token_s, stall_s)
+
+    def pool(self, first_token_s: int = FIRST_TOKEN_S) -> openai.OpenAI:
+        """Both servers are replicas of one backend."""
+        backends = {"pool": {"urls": [self.a.url, self.b.url]}}
+        config = {"backends": backends, "routing": {"prefer": ["pool"]}}
+        return self.start(config, first_token_s, STALL_S)
 
     def test_a_whole_answer_arrives(self) -> None:
         answer = ask(self.guard(), "What is the capital of France?", tokens=100)
@@ -140,7 +179,7 @@ class LlamaCpp(unittest.TestCase):
             while ask(client, STORY).backend == "a":
                 before += 1
                 self.assertLess(before, 10, "traffic stays on the loaded server")
-            status = get_json(f"{self.url}/tokenclock/status")
+            status = get_json(f"{self.proxy.url}/tokenclock/status")
             moved = [ask(client, STORY) for _ in range(3)]
 
         health = next(backend for backend in status["backends"] if backend["name"] == "a")["health"]
@@ -149,6 +188,41 @@ class LlamaCpp(unittest.TestCase):
         # One of them may be a probe.
         self.assertGreaterEqual(sum(answer.backend == "b" for answer in moved), 2)
         self.assertEqual({answer.attempts for answer in moved}, {1})
+
+    def test_the_second_turn_of_a_conversation_meets_its_cache(self) -> None:
+        client = self.pool(first_token_s=120)
+        # With an odd number, round robin would send each second turn to the other replica.
+        conversations = [opening() for _ in range(3)]
+
+        firsts = [ask(client, messages) for messages in conversations]
+        seconds = [
+            ask(client, next_turn(*turn)) for turn in zip(conversations, firsts, strict=True)
+        ]
+
+        for first, second in zip(firsts, seconds, strict=True):
+            cached = [f"{turn.cached_tokens} of {turn.input_tokens}" for turn in (first, second)]
+            print(f"Cached tokens: {', then '.join(cached)}", flush=True)
+            self.assertLess(first.cached_tokens, first.input_tokens / 2)
+            self.assertGreaterEqual(second.cached_tokens, first.input_tokens * 0.9)
+        self.assertEqual(len({timeline["replica"] for timeline in self.proxy.timelines(6)}), 2)
+
+    def test_the_other_replica_answers_for_a_frozen_one(self) -> None:
+        client = self.pool()
+        question = "What is the capital of France?"
+        # The first calls find the replicas. Then the question has one of its own.
+        for prompt in ["One", "Two", "Three", question]:
+            ask(client, prompt, tokens=4)
+        home = self.proxy.timelines(4)[-1]["replica"]
+        frozen, other = (self.a, self.b) if self.a.url.endswith(home) else (self.b, self.a)
+
+        with frozen.frozen():
+            answer = ask(client, question)
+
+        self.assertIn("Paris", answer.text)
+        self.assertEqual((answer.backend, answer.attempts), ("pool", 2))
+        failed, served = self.proxy.timelines(6)[-2:]
+        self.assertEqual((failed["replica"], failed["retry"]), (home, "sibling"))
+        self.assertEqual(f"http://{served['replica']}", other.url)
 
 
 if __name__ == "__main__":
