@@ -147,3 +147,15 @@ async fn an_envoy_that_does_not_steer_has_the_right_host_blamed_and_is_tried_aga
         assert_eq!(rig.envoy.log().matches(WARNING).count(), usize::from(declared));
     }
 }
+
+#[tokio::test]
+async fn the_fallback_serves_every_call_that_a_dying_pool_had() {
+    let rig = pool().start().await;
+    find_replicas(&rig, 4).await;
+    let late_error = Script::new().status(500).wait(ms(200)).json(&json!({"error": "broken"}));
+    rig.replicas.iter().for_each(|replica| replica.play(late_error.clone()));
+
+    let replies = join_all((0..24).map(async |_| rig.call(&question()).await)).await;
+
+    assert_eq!(count_served_by(&replies, "b"), 24);
+}

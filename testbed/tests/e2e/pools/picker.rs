@@ -57,3 +57,14 @@ async fn first_attempts_are_left_to_the_picker_and_retries_are_steered() {
         assert_eq!([is_picked, is_at_bad], [attempt.attempt == 1; 2], "{attempt:?}");
     }
 }
+
+#[tokio::test]
+async fn the_fallback_serves_when_the_pick_fails_and_no_sibling_is_known() {
+    let rig = pool().workers(2).spec(add_picker).start().await;
+    let bad = &rig.replicas[1];
+    bad.play(Script::error(500));
+
+    let call = chat_on_any_worker().header(PICK, bad.address().to_string());
+
+    assert_all_served(&rig.calls(&call, 10, 1).await);
+}
