@@ -63,6 +63,12 @@ words! {
         ClientGone,
         /// The client paused its upload for too long.
         UploadTimeout,
+        /// A call that does not stream was not answered within `response`.
+        ResponseTimeout,
+        /// The request is over `max_request_size`, and cannot be routed unread.
+        RequestTooLarge,
+        /// No backend of its rule takes the call's API or class.
+        NoBackend,
     }
 }
 
@@ -95,6 +101,8 @@ words! {
         /// It has no free slot.
         Full,
         Drained,
+        /// It has refused the key that the proxy supplies.
+        KeyRejected,
     }
 }
 
@@ -181,6 +189,20 @@ words! {
         Rejected,
         /// Envoy or another filter ended the attempt.
         Proxy,
+        /// The backend has refused the key that the proxy supplies.
+        KeyRejected,
+    }
+}
+
+words! {
+    /// What a call asks of a model.
+    #[non_exhaustive]
+    Task {
+        Generation,
+        Embeddings,
+        Rerank,
+        TokenCount,
+        Compaction,
     }
 }
 

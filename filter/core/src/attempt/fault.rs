@@ -94,7 +94,11 @@ impl Fault {
             | Self::TotalTimeout { backend_silent: true, .. }
             | Self::Truncated
             | Self::Upstream(
-                Cause::Connection | Cause::Refused | Cause::Throttled | Cause::ServerError,
+                Cause::Connection
+                | Cause::Refused
+                | Cause::Throttled
+                | Cause::ServerError
+                | Cause::KeyRejected,
             ) => Side::Backend,
         }
     }

@@ -2,14 +2,25 @@
 
 use core::time::Duration;
 
-use serde::Serializer;
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::values::NO_DIALECT;
-use super::{Backend, BackendId, Config, Rule, show_duration};
+use super::{Backend, BackendId, Config, Rule, show_duration, show_size};
 
 pub(super) fn span<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_str(&show_duration(*span))
+}
+
+pub(super) fn span_if_any<S: Serializer>(
+    span: &Option<Duration>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    span.map(show_duration).serialize(to)
+}
+
+pub(super) fn size<S: Serializer>(bytes: &usize, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&show_size(*bytes))
 }
 
 impl Config {
@@ -19,13 +30,10 @@ impl Config {
         let paths = self.mapped_paths.iter().map(|(path, dialect)| {
             json!({ "match": path, "dialect": dialect.map_or(NO_DIALECT, |it| it.as_str()) })
         });
-        let buffer_limit = match self.buffer_limit {
-            bytes if bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
-            bytes if bytes % (1 << 10) == 0 => format!("{}KiB", bytes >> 10),
-            bytes => format!("{bytes}B"),
-        };
         json!({
-            "buffer_limit": buffer_limit,
+            "buffer_limit": show_size(self.buffer_limit),
+            "max_request_size": self.max_request_size.map(show_size),
+            "models": self.models,
             "paths": paths.collect::<Value>(),
             "region": self.region,
             "status_path": self.status_path,
@@ -46,6 +54,10 @@ impl Config {
             "cold_after": backend.cold_after.map(show_duration),
             "refused_means_loading": backend.refused_means_loading,
             "max_observed_cv": backend.max_observed_cv,
+            "apis": backend.apis,
+            "classes": backend.classes,
+            "own_key": backend.own_key,
+            "cap_field": backend.cap_field,
             "drain": backend.drain,
             "cluster": backend.cluster.as_ref().unwrap_or(&backend.name),
             "region": backend.region.as_ref().or(self.region.as_ref()),

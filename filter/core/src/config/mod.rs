@@ -13,11 +13,12 @@ pub use error::ConfigError;
 pub use pattern::Pattern;
 pub(crate) use rule::USUAL_HOLD;
 pub use rule::{Admission, Deadlines, Match, Retry, Routing, Rule};
-pub use values::{is_name, parse_duration, show_duration};
-pub use written::{Affinity, LoadSignal, LogTimelines};
+pub use values::{EMBEDDINGS, RERANK, is_name, parse_duration, show_duration, show_size};
+pub use written::{Affinity, LoadSignal, LogTimelines, WhenObserving};
 
 use core::time::Duration;
 
+use crate::names::Class;
 use crate::wire::{Api, Dialect};
 
 /// A backend's place in [`Config::backends`].
@@ -34,6 +35,9 @@ pub struct Config {
     /// Those of them that have a dialect of release 0.1.0, for programs written against it.
     pub paths: Vec<(Pattern, Dialect)>,
     pub buffer_limit: usize,
+    /// Without it, a request is held within `buffer_limit`, and a larger one is routed unread.
+    pub max_request_size: Option<usize>,
+    pub models: Vec<String>,
     pub mark_status: Option<u16>,
     pub tenant_header: Option<String>,
     /// By its name, that header may hold a credential.
@@ -54,9 +58,21 @@ pub struct Backend {
     pub cold_after: Option<Duration>,
     pub refused_means_loading: bool,
     pub max_observed_cv: Option<f64>,
+    /// Dialects' names, [`EMBEDDINGS`] and [`RERANK`]. `None` is all, here and below.
+    pub apis: Option<Vec<&'static str>>,
+    pub classes: Option<Vec<Class>>,
+    pub own_key: bool,
+    pub cap_field: Option<String>,
     pub drain: bool,
     pub cluster: Option<String>,
     pub region: Option<String>,
+}
+
+impl Backend {
+    pub fn takes(&self, api: &str, class: Class) -> bool {
+        self.apis.as_ref().is_none_or(|apis| apis.contains(&api))
+            && self.classes.as_ref().is_none_or(|classes| classes.contains(&class))
+    }
 }
 
 impl Config {

@@ -4,8 +4,8 @@ use core::time::Duration;
 
 use serde::Serialize;
 
-use super::effective::span;
-use super::{Affinity, BackendId, LoadSignal, Pattern};
+use super::effective::{size, span, span_if_any};
+use super::{Affinity, BackendId, LoadSignal, Pattern, WhenObserving};
 use crate::names::{Class, Mode};
 
 /// Without a written `hold`, a response that is not silent is held this long. Load balancers
@@ -55,6 +55,7 @@ pub struct Routing {
     /// In lower case.
     pub affinity_header: Option<String>,
     pub shared_state: bool,
+    pub when_observing: WhenObserving,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -69,6 +70,10 @@ pub struct Deadlines {
     pub first_token: Duration,
     #[serde(serialize_with = "span")]
     pub first_token_per_1k_input: Duration,
+    #[serde(serialize_with = "span_if_any")]
+    pub response: Option<Duration>,
+    #[serde(serialize_with = "span")]
+    pub response_per_1k_output: Duration,
     #[serde(serialize_with = "span")]
     pub stall: Duration,
     #[serde(serialize_with = "span")]
@@ -100,6 +105,8 @@ pub struct Retry {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Admission {
     pub max_queued: u32,
+    #[serde(serialize_with = "size")]
+    pub max_queued_size: usize,
     pub max_per_tenant: Option<u32>,
     pub batch_share: f64,
 }
@@ -130,6 +137,7 @@ impl Default for Rule {
                 affinity: Affinity::Prefix,
                 affinity_header: None,
                 shared_state: false,
+                when_observing: WhenObserving::EnvoyRoute,
             },
             deadlines: Deadlines {
                 upload: seconds(60),
@@ -137,6 +145,8 @@ impl Default for Rule {
                 model_load: seconds(120),
                 first_token: seconds(300),
                 first_token_per_1k_input: Duration::ZERO,
+                response: None,
+                response_per_1k_output: Duration::ZERO,
                 stall: seconds(120),
                 tool_call_stall: seconds(300),
                 min_tokens_per_second: None,
@@ -153,7 +163,12 @@ impl Default for Rule {
                 same_backend_first: false,
                 early_failover: false,
             },
-            admission: Admission { max_queued: 256, max_per_tenant: None, batch_share: 0.7 },
+            admission: Admission {
+                max_queued: 256,
+                max_queued_size: 256 << 20,
+                max_per_tenant: None,
+                batch_share: 0.7,
+            },
         }
     }
 }
@@ -177,6 +192,12 @@ impl Deadlines {
         self.first_token
             .max(own.unwrap_or_default())
             .saturating_add(crate::time::from_ms(allowance))
+    }
+
+    /// The limit on an attempt that does not stream, and may write this many tokens.
+    pub fn response_for(&self, output_cap: u64) -> Option<Duration> {
+        let allowance = crate::time::to_ms(self.response_per_1k_output) * output_cap as f64 / 1e3;
+        Some(self.response?.saturating_add(crate::time::from_ms(allowance)))
     }
 }
 

@@ -37,6 +37,15 @@ fn parse_size(text: &str) -> Option<usize> {
     Some(size.min(ByteSize::gib(1)).as_u64() as usize)
 }
 
+/// Writes a size so that it is read back.
+pub fn show_size(bytes: usize) -> String {
+    match bytes {
+        _ if bytes.is_multiple_of(1 << 20) => format!("{}MiB", bytes >> 20),
+        _ if bytes.is_multiple_of(1 << 10) => format!("{}KiB", bytes >> 10),
+        _ => format!("{bytes}B"),
+    }
+}
+
 /// Whether `text` can name a backend or a rule: it goes into headers and metric names.
 pub fn is_name(text: &str) -> bool {
     (1..=128).contains(&text.len())
@@ -164,6 +173,37 @@ impl schemars::JsonSchema for PathDialect {
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
         schemars::json_schema!({ "type": "string", "enum": dialect_names() })
+    }
+}
+
+/// The APIs of calls that make no text. A backend's `apis` has these beside the dialects.
+pub const EMBEDDINGS: &str = "embeddings";
+pub const RERANK: &str = "rerank";
+
+/// A word of a backend's `apis`.
+#[derive(Clone, Copy, Debug)]
+pub struct ApiName(pub &'static str);
+
+fn api_names() -> Vec<&'static str> {
+    Api::ALL.iter().map(|api| api.as_str()).chain([EMBEDDINGS, RERANK]).collect()
+}
+
+impl<'de> Deserialize<'de> for ApiName {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (word, known) = (String::deserialize(from)?, api_names());
+        let found = known.iter().copied().find(|name| *name == word);
+        found.map(Self).ok_or_else(|| de::Error::custom(unknown("value", &word, &known)))
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for ApiName {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "ApiName".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "string", "enum": api_names() })
     }
 }
 

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
-use super::values::{Count, Named, Number, Object, PathDialect, Size, Span};
+use super::values::{ApiName, Count, Named, Number, Object, PathDialect, Size, Span};
 use crate::names::{Class, Mode};
 
 macro_rules! section {
@@ -35,6 +35,10 @@ section! {
         error_events: bool,
         /// The buffer limit of the filter's listener in Envoy.
         buffer_limit: Size,
+        /// How much of a request may be held. Envoy's routes must allow at least as much.
+        max_request_size: Size,
+        /// The names that GET /v1/models lists.
+        models: Vec<String>,
         /// Your own LLM paths, and paths that only look like one.
         paths: Vec<Object<Path>>,
         /// A label for timelines.
@@ -102,6 +106,14 @@ section! {
         refused_means_loading: bool,
         /// This backend's own CV limit.
         max_observed_cv: Number,
+        /// The APIs that it speaks, all by default. Other calls skip it.
+        apis: Vec<ApiName>,
+        /// The classes that it takes, both by default.
+        classes: Vec<Class>,
+        /// The proxy supplies its key, so a 401 or 402 is this backend's failure.
+        own_key: bool,
+        /// The name under which a chat call gets its output cap, such as `max_tokens`.
+        cap_field: String,
         /// Sends it no new requests.
         drain: bool,
         /// The Envoy cluster that is reported as this backend when the filter does not route.
@@ -139,6 +151,8 @@ section! {
         affinity_header: String,
         /// Any backend or replica can take up a response or a conversation that another has made.
         shared_state: bool,
+        /// Where a call goes that is only observed.
+        when_observing: WhenObserving,
     }
 }
 
@@ -155,6 +169,10 @@ section! {
         first_token: Span,
         /// Added to `first_token` for each 1,000 input tokens.
         first_token_per_1k_input: Span,
+        /// From dispatch to the end, for a call that does not stream.
+        response: Span,
+        /// Added to `response` for each 1,000 tokens of the call's output cap.
+        response_per_1k_output: Span,
         /// From one output to the next.
         stall: Span,
         /// In place of `stall` while the model may be making a tool call, or reasoning unseen.
@@ -195,6 +213,8 @@ section! {
     Admission {
         /// Requests that may wait, per proxy.
         max_queued: Count,
+        /// The bytes that all waiting requests may hold together, per proxy.
+        max_queued_size: Size,
         /// The request header that names the tenant. Top level only.
         tenant_header: String,
         /// Slots per tenant, over all backends.
@@ -242,6 +262,19 @@ pub enum Affinity {
     #[default]
     Prefix,
     Off,
+}
+
+/// Where a call goes that is only observed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WhenObserving {
+    /// The filter leaves its route alone.
+    #[default]
+    EnvoyRoute,
+    /// To its rule's preferred backends, as if all were healthy.
+    Preferred,
 }
 
 /// A way in which a backend shows that it is loaded.

@@ -162,6 +162,7 @@ fn add_times(timeline: &mut Timeline, record: &AttemptRecord, request: &Request)
     timeline.deadlines = Some(AppliedDeadlines {
         queue_ms: Some(to_ms(limits.queue)),
         first_token_ms: spans.first_token_limit.map(to_ms),
+        response_ms: None,
         stall_ms: request.streams().then(|| to_ms(stall)),
         total_ms: Some(to_ms(request.total())),
     });

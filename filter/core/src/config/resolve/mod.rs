@@ -93,6 +93,14 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
         tenant_header.map(|name| top.header_name("admission.tenant_header", &name)).transpose()?;
     let buffer_limit = written.buffer_limit.map_or(1 << 20, |size| size.0);
     top.require("buffer_limit", buffer_limit >= 16 << 10, "expected at least 16KiB")?;
+    let max_request_size = written.max_request_size.map(|size| size.0);
+    let holds_some = max_request_size.is_none_or(|size| size >= 16 << 10);
+    top.require("max_request_size", holds_some, "expected at least 16KiB")?;
+    let models = written.models.take().unwrap_or_default();
+    for (index, model) in models.iter().enumerate() {
+        let key = format!("models[{index}]");
+        top.require(&key, is_model(model), "expected a model's name")?;
+    }
     if let Some(path) = &written.status_path {
         top.path("status_path", path)?;
     }
@@ -111,6 +119,8 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
         paths: paths.iter().filter_map(as_released).collect(),
         mapped_paths: paths,
         buffer_limit,
+        max_request_size,
+        models,
         mark_status: mark_status.map(|status| status as u16),
         tenant_is_secret: tenant_header.as_deref().is_some_and(may_be_secret),
         tenant_header,
@@ -130,8 +140,14 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
     let all = At::default().inside("backends");
     all.name(&name, &name)?;
     let at = all.inside(&name);
-    let printable = |model: &String| !model.is_empty() && !model.contains(char::is_control);
-    at.require("model", written.model.iter().all(printable), "expected a model's name")?;
+    at.require("model", written.model.as_deref().is_none_or(is_model), "expected a model's name")?;
+    let is_key =
+        |key: &str| is_name(key) && key.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+    let expected = "expected the name of a key in the request, such as `max_tokens`";
+    at.require("cap_field", written.cap_field.as_deref().is_none_or(is_key), expected)?;
+    let takes_nothing = "expected at least one; to send it nothing, set `drain`";
+    at.require("apis", written.apis.as_ref().is_none_or(|it| !it.is_empty()), takes_nothing)?;
+    at.require("classes", written.classes.as_ref().is_none_or(|it| !it.is_empty()), takes_nothing)?;
     const SLOTS: Range = Range(1.0..=f64::MAX, "at least 1; to send it nothing, set `drain`");
     let per_replica = written.max_concurrent_per_replica;
     Ok(Backend {
@@ -143,10 +159,18 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
         cold_after: at.span("cold_after", written.cold_after)?,
         refused_means_loading: written.refused_means_loading.unwrap_or(false),
         max_observed_cv: at.number("max_observed_cv", written.max_observed_cv, POSITIVE)?,
+        apis: written.apis.map(|apis| apis.iter().map(|api| api.0).collect()),
+        classes: written.classes,
+        own_key: written.own_key.unwrap_or(false),
+        cap_field: written.cap_field,
         drain: written.drain.unwrap_or(false),
         cluster: written.cluster,
         region: written.region,
     })
+}
+
+fn is_model(name: &str) -> bool {
+    !name.is_empty() && !name.contains(char::is_control)
 }
 
 fn as_released((path, api): &(Pattern, Option<Api>)) -> Option<(Pattern, Dialect)> {

@@ -105,6 +105,7 @@ impl Resolver<'_> {
         let header = given.affinity_header.map(|name| at.header_name("affinity_header", &name));
         set(&mut to.affinity_header, header.transpose()?.map(Some));
         set(&mut to.shared_state, given.shared_state);
+        set(&mut to.when_observing, given.when_observing);
         Ok(())
     }
 
@@ -136,6 +137,7 @@ impl Resolver<'_> {
         at.require("max_per_tenant", has_tenants, "needs `admission.tenant_header`")?;
         let queued = at.count("max_queued", given.max_queued, Range(0.0..=1e4, "0 to 10000"))?;
         set(&mut to.max_queued, queued);
+        set(&mut to.max_queued_size, given.max_queued_size.map(|size| size.0));
         let per_tenant = at.count("max_per_tenant", given.max_per_tenant, AT_LEAST_ONE)?;
         set(&mut to.max_per_tenant, per_tenant.map(Some));
         let share = Range(f64::MIN_POSITIVE..=1.0, "more than 0 and at most 1");
@@ -180,14 +182,20 @@ fn deadlines(at: &At, to: &mut Deadlines, given: written::Deadlines) -> Result<(
         to.hold = to.first_token.max(USUAL_HOLD);
     }
     set(&mut to.first_token_per_1k_input, given.first_token_per_1k_input.map(|span| span.0));
+    set(&mut to.response, at.span("response", given.response)?.map(Some));
+    set(&mut to.response_per_1k_output, given.response_per_1k_output.map(|span| span.0));
+    let has_base = to.response.is_some() || to.response_per_1k_output.is_zero();
+    at.require("response_per_1k_output", has_base, "needs `response` beside it")?;
     let floor = given.min_tokens_per_second.map(|rate| (rate.0 > 0.0).then_some(rate.0));
     set(&mut to.min_tokens_per_second, floor);
 
     // Only what is written can contradict: a default or inherited limit gives way.
-    if given.first_token.is_some() && to.first_token > to.total {
-        let total = show_duration(to.total);
-        let message = format!("is longer than `total` ({total}), which would always end first");
-        return Err(at.error("first_token", &message));
+    for (key, given) in [("first_token", given.first_token), ("response", given.response)] {
+        if given.is_some_and(|span| span.0 > to.total) {
+            let total = show_duration(to.total);
+            let message = format!("is longer than `total` ({total}), which would always end first");
+            return Err(at.error(key, &message));
+        }
     }
     if given.tool_call_stall.is_some() && to.tool_call_stall < to.stall && given.stall.is_some() {
         let stall = show_duration(to.stall);

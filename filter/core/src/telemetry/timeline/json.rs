@@ -73,17 +73,17 @@ macro_rules! object {
     };
 }
 
-object!(AppliedDeadlines: queue_ms first_token_ms stall_ms total_ms);
+object!(AppliedDeadlines: queue_ms first_token_ms response_ms stall_ms total_ms);
 
 object!(Timeline:
     tokenclock request_id call_id trace_id attempt start_unix_ms mode rule class tenant region dialect
-    model backend_model streaming backend choice signal replica replica_choice would_route_to
+    task model backend_model streaming backend choice signal replica replica_choice would_route_to
     would_queue cold_start
     outcome observed_outcome status cause retry retry_to earlier_attempts_ms backoff_ms model_load_ms
     queue_ms first_token_ms stream_ms unanswered_ms total_ms backend_queue_ms prefill_ms headers_ms
     first_byte_ms first_text_ms gap_mean_ms gap_cv gap_max_ms input_tokens input_tokens_estimated
-    output_tokens output_tokens_estimated cached_tokens reasoning_tokens tool_calls deadlines
-    budget_left_ms limited backend_request_id backend_processing_ms rate_limit
+    output_tokens output_tokens_estimated output_cap cached_tokens reasoning_tokens tool_calls
+    deadlines budget_left_ms limited backend_request_id backend_processing_ms rate_limit
 );
 
 #[cfg(test)]

@@ -38,6 +38,8 @@ pub struct Timeline {
     pub tenant: Option<String>,
     pub region: Option<String>,
     pub dialect: Option<String>,
+    /// What the call asks of the model. A timeline without it is of a `generation`.
+    pub task: Option<String>,
     /// The model that the client asked for.
     pub model: Option<String>,
     /// The model that the backend was asked for, where its configuration replaced the client's.
@@ -105,6 +107,8 @@ pub struct Timeline {
     pub output_tokens: Option<u64>,
     /// The backend reported no usage, so `output_tokens` counts events.
     pub output_tokens_estimated: bool,
+    /// The most output tokens that the request and its rule allow.
+    pub output_cap: Option<u64>,
     /// The part of `input_tokens` that the backend had cached.
     pub cached_tokens: Option<u64>,
     /// The part of `output_tokens` spent on reasoning.
@@ -130,6 +134,7 @@ pub struct Timeline {
 pub struct AppliedDeadlines {
     pub queue_ms: Option<f64>,
     pub first_token_ms: Option<f64>,
+    pub response_ms: Option<f64>,
     pub stall_ms: Option<f64>,
     pub total_ms: Option<f64>,
 }
