@@ -9,4 +9,5 @@ mod probe_errors;
 mod report;
 mod simulation;
 mod suggest;
+mod suggest_rules;
 mod support;

@@ -243,3 +243,22 @@ async fn bad_input_is_explained_and_no_log_is_overwritten() {
     }
     assert_eq!(folder.read("log"), log);
 }
+
+#[tokio::test]
+async fn endings_that_a_setting_or_a_key_cures_are_explained() {
+    for (outcome, cause, cure) in [
+        ("response_timeout", None, "within `deadlines.response`"),
+        ("request_too_large", None, "over `max_request_size`"),
+        ("no_backend", None, "`apis` and `classes`"),
+        ("upstream_error", Some("key_rejected"), "Renew the key"),
+    ] {
+        let bad = |n| Timeline {
+            cause: cause.map(Into::into),
+            streaming: Some(false),
+            ..failed(n, outcome, 50.0)
+        };
+        let folder = Folder::new().with("log", lines((0..5).map(bad).chain((5..50).map(healthy))));
+        folder.run("report log").await.succeeded().says("Failed calls").says(cure);
+        folder.run("report log --request r0").await.succeeded().says(cure);
+    }
+}

@@ -4,7 +4,7 @@ use serde_json::json;
 use tokenclock_core::config::Config;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use crate::support::{Folder, failed, healthy, lines, paced};
+use crate::support::{Folder, failed, healthy, lines, paced, whole};
 
 #[tokio::test]
 async fn the_output_is_a_configuration_with_an_allowance_for_input() {
@@ -73,4 +73,50 @@ async fn no_hold_is_written_and_a_hold_of_the_users_is_warned_of() {
 async fn failures_alone_give_no_suggestion() {
     let folder = Folder::new().with("log", lines([failed(0, "upstream_error", 5.0)]));
     folder.run("report log --suggest").await.refuses("no attempt completed");
+}
+
+async fn suggested(timelines: impl IntoIterator<Item = Timeline>) -> serde_json::Value {
+    let all = Folder::new().with("log", lines(timelines)).json("report log --suggest").await;
+    assert_eq!(all["cut"], json!({}), "{all}");
+    all["config"]["deadlines"].clone()
+}
+
+fn of_task(task: &str, timeline: Timeline) -> Timeline {
+    Timeline { task: Some(task.into()), ..timeline }
+}
+
+#[tokio::test]
+async fn response_leaves_out_the_queue_and_total_has_room_for_a_failover() {
+    let queued = |n| Timeline { queue_ms: Some(5e3), total_ms: Some(9e3), ..whole(n, 4e3) };
+    let deadlines = suggested((0..40).map(queued)).await;
+    assert_eq!(deadlines, json!({"queue": "15s", "response": "12s", "total": "33s"}));
+}
+
+#[tokio::test]
+async fn response_spares_the_slowest_healthy_call() {
+    let deadlines = suggested((0..400).map(|n| whole(n, 2e3)).chain([whole(400, 40e3)])).await;
+    assert_eq!(deadlines["response"], "50s");
+}
+
+#[tokio::test]
+async fn quick_tasks_do_not_shorten_response() {
+    for task in ["token_count", "embeddings"] {
+        let quick = || (0..900).map(|n| of_task(task, whole(n, 5.0)));
+        assert_eq!(suggested(quick().chain([whole(900, 8e3)])).await["response"], "24s");
+        assert_eq!(suggested(quick().chain([healthy(900)])).await["response"], json!(null));
+    }
+}
+
+#[tokio::test]
+async fn the_allowance_for_output_needs_caps_and_spares_calls_without_one() {
+    let call = |n, output_cap| Timeline {
+        output_tokens: Some(n * 50),
+        output_cap,
+        ..whole(n, 1e3 + n as f64 * 1e3)
+    };
+    let capped = || (1..=40).map(|n| call(n, Some(n * 50)));
+    let limits = |it: serde_json::Value| json!([it["response"], it["response_per_1k_output"]]);
+    assert_eq!(limits(suggested(capped()).await), json!(["3s", "60s"]));
+    assert_eq!(limits(suggested(capped().chain([call(49, None)])).await), json!(["150s", "60s"]));
+    assert_eq!(limits(suggested((1..=39).map(|n| call(n, None))).await), json!(["120s", null]));
 }

@@ -36,6 +36,11 @@ pub fn paced(number: u64, first_token_ms: f64, output_tokens: u64) -> Timeline {
     }
 }
 
+/// A healthy call that did not stream.
+pub fn whole(number: u64, took_ms: f64) -> Timeline {
+    Timeline { streaming: Some(false), ..failed(number, "ok", took_ms) }
+}
+
 /// An attempt that got no token.
 pub fn failed(number: u64, outcome: &str, after_ms: f64) -> Timeline {
     let Timeline { request_id, start_unix_ms, backend, model, streaming, input_tokens, .. } =

@@ -1,6 +1,6 @@
 //! What a timeline implies, and the stages that its time is divided into.
 
-use tokenclock_core::names::{Mode, Outcome, Verdict};
+use tokenclock_core::names::{Mode, Outcome, Task, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
 /// Under this CV a stream is stable.
@@ -15,6 +15,7 @@ pub trait Attempt {
     fn ending(&self) -> &str;
     fn ended(&self, outcome: Outcome) -> bool;
     fn timed_out(&self) -> bool;
+    fn is_task(&self, task: Task) -> bool;
     /// Whether another attempt of the same call followed.
     fn retried(&self) -> bool;
     /// The model that did the work.
@@ -42,6 +43,10 @@ impl Attempt for Timeline {
 
     fn timed_out(&self) -> bool {
         self.ending().ends_with("_timeout") || self.ended(Outcome::SlowStream)
+    }
+
+    fn is_task(&self, task: Task) -> bool {
+        self.task.as_deref().unwrap_or(Task::Generation.as_str()) == task.as_str()
     }
 
     fn retried(&self) -> bool {

@@ -10,6 +10,7 @@ pub mod cohort;
 pub mod diagnosis;
 pub mod format;
 pub mod log;
+mod meanings;
 pub mod read;
 pub mod render;
 mod request;
@@ -58,6 +59,10 @@ pub struct Args {
     /// have cut
     #[arg(long, conflicts_with_all = ["html", "request", "baseline"])]
     suggest: bool,
+    /// With --suggest, fit deadlines to each rule of this filter configuration or file of backends,
+    /// and print it with them filled in
+    #[arg(long, value_name = "FILE", requires = "suggest")]
+    config: Option<PathBuf>,
     /// Keep only this segment, such as tenant=acme; may be repeated
     #[arg(long, value_name = "DIMENSION=VALUE", value_parser = segment)]
     only: Vec<(Dimension, String)>,
@@ -196,20 +201,23 @@ impl Args {
     }
 
     fn suggest(&self, log: &Log, source: Vec<Block>) -> Result<()> {
-        let mut suggestion = Suggestion::fit(log)?;
+        let mut suggestion = Suggestion::fit(log, self.config.as_deref())?;
         // A pipe cannot be read again, so there the sample has to do.
-        if log.is_sampled() && self.files.iter().all(|file| file.is_file()) {
+        let reads_again = log.is_sampled() && self.files.iter().all(|file| file.is_file());
+        if reads_again {
             self.load(&self.files, |t| suggestion.replay(t))?;
         } else {
             log.sample.iter().for_each(|t| suggestion.replay(t));
         }
-        let mut output = suggestion.config()?;
+        let (config, mut text) = suggestion.config()?;
         if self.json {
-            output =
-                json!({ "config": output, "healthy": suggestion.healthy, "cut": suggestion.cut });
+            let all =
+                json!({ "config": config, "healthy": suggestion.healthy, "cut": suggestion.cut });
+            text = format!("{all:#}\n");
         }
-        terminal::print(&format!("{output:#}\n"))?;
-        eprint!("{}", terminal::render(&[source, suggestion.notes(log)].concat()));
+        terminal::print(&text)?;
+        let notes = suggestion.notes(log, log.is_sampled() && !reads_again);
+        eprint!("{}", terminal::render(&[source, notes].concat()));
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use super::calls::Call;
 use super::cohort::UNOBSERVED;
 use super::diagnosis::Examiner;
 use super::format::{self, observed_time};
+use super::meanings;
 use super::render::{Block, Waterfall};
 
 /// A client may send the same id every time.
@@ -66,6 +67,7 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
         (
             "Request",
             present([
+                ("task", word(&t.task)),
                 ("model", word(&t.model)),
                 ("served as", word(&t.backend_model)),
                 ("tenant", word(&t.tenant)),
@@ -103,6 +105,7 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
                 ("input", tokens(t.input_tokens, t.input_tokens_estimated)),
                 ("cached", t.cached_tokens.map(format::count)),
                 ("output", tokens(t.output_tokens, t.output_tokens_estimated)),
+                ("output cap", t.output_cap.map(format::count)),
                 ("reasoning", t.reasoning_tokens.map(format::count)),
             ]),
         ),
@@ -111,6 +114,7 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
             present([
                 ("queue", time(limits.queue_ms)),
                 ("first token", time(limits.first_token_ms)),
+                ("response", time(limits.response_ms)),
                 ("stall", time(limits.stall_ms)),
                 ("total", time(limits.total_ms)),
                 ("left at the end", time(t.budget_left_ms)),
@@ -128,6 +132,12 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
                     (t.outcome != t.ending()).then(|| format::name(&t.outcome)),
                 ),
             ]),
+        ),
+        (
+            "Meaning",
+            meanings::of(&format!("{} {}", t.outcome, t.cause.as_deref().unwrap_or("")))
+                .collect::<Vec<_>>()
+                .join(" "),
         ),
         ("Limited", t.limited.join(", ")),
         ("Abnormal", abnormal.collect::<Vec<_>>().join("; ")),

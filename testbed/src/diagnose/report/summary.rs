@@ -165,6 +165,9 @@ pub fn outcomes(log: &Log) -> Vec<Block> {
         (!log.would_have.0.is_empty())
             .then(|| table("enforcing would have given", &log.would_have)),
     );
+    let seen: Vec<_> = log.outcomes.0.keys().chain(log.would_have.0.keys()).cloned().collect();
+    let meanings: Vec<_> = super::meanings::of(&seen.join(" ")).collect();
+    blocks.extend((!meanings.is_empty()).then_some(Block::List(meanings)));
     blocks
 }
 

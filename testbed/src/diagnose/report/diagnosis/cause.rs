@@ -60,7 +60,14 @@ pub fn blame(t: &Timeline, norm: &Norm, wake_up_ms: Option<f64>) -> Vec<Blame> {
     }
     blames.length(t, norm);
     let unexplained = t.ended(Outcome::TotalTimeout) && blames.found.is_empty();
-    let failed = t.ended(Outcome::UpstreamError) || t.ended(Outcome::Truncated) || unexplained;
+    let failures = [
+        Outcome::UpstreamError,
+        Outcome::Truncated,
+        Outcome::ResponseTimeout,
+        Outcome::RequestTooLarge,
+        Outcome::NoBackend,
+    ];
+    let failed = failures.into_iter().any(|outcome| t.ended(outcome)) || unexplained;
     if failed && !t.retried() && !was_loading(t) {
         blames.add(Cause::Failures, t.total_ms.unwrap_or(0.0));
     }

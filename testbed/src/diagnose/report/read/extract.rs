@@ -211,7 +211,7 @@ fn convert(mut value: Value) -> Found {
 /// Undoes what log stores do to values: a protobuf Struct makes `3.0` of a count, and others keep
 /// only strings.
 fn restore_types(value: &mut Value) {
-    const NUMBERS: [&str; 5] = [KEY, "attempt", "status", "tool_calls", "gap_cv"];
+    const NUMBERS: [&str; 6] = [KEY, "attempt", "status", "output_cap", "tool_calls", "gap_cv"];
     const FLAGS: [&str; 3] = ["streaming", "cold_start", "would_queue"];
     let Some(members) = value.as_object_mut() else { return };
     members.retain(|_, member| !member.is_null());
