@@ -56,13 +56,33 @@ tests:
               summary: p95 wait for a slot under rule crowded is 2350 ms
               runbook_url: docs/runbook.md#queue-wait
 
+  - name: key rejected
+    interval: 1m
+    input_series:
+      # Only one of two proxies has called it since the key expired. The key is renewed 10 minutes later.
+      - { series: 'tokenclock_backend_key_rejected{backend="hosted",instance="1"}', values: 0x4 1x9 0x5 }
+      - { series: 'tokenclock_backend_key_rejected{backend="hosted",instance="2"}', values: 0x20 }
+      # One stray 401, and the next probe succeeds.
+      - { series: 'tokenclock_backend_key_rejected{backend="blip",instance="1"}', values: 0x6 1 0x12 }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: TokenclockKeyRejected, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: TokenclockKeyRejected
+        exp_alerts:
+          - exp_labels: { backend: hosted, severity: critical }
+            exp_annotations:
+              summary: 'Backend hosted is out: it answered 401 or 402 to the API key that the proxy supplies'
+              runbook_url: docs/runbook.md#key-rejected
+      - { eval_time: 16m, alertname: TokenclockKeyRejected, exp_alerts: [] }
+
   - name: timeout burn
     interval: 1m
     input_series:
       # A quarter of the attempts time out for 70 minutes, then none.
       - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="ok"}', values: 0+75x80 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="stall_timeout"}', values: 0+20x70 1400x10 }
-      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="slow_stream"}', values: 0+5x70 350x10 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="slow_stream"}', values: 0+3x70 210x10 }
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="response_timeout"}', values: 0+2x70 140x10 }
       # Half of them do, for five minutes.
       - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="ok"}', values: 0+100x80 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="first_token_timeout"}', values: 0x65 100+100x4 500x10 }

@@ -81,6 +81,15 @@ groups:
           summary: 'Backend {{ $labels.backend }} (rule {{ $labels.rule }}) has been loaded for over 10 minutes'
           runbook_url: docs/runbook.md#backend-loaded
 
+      # A key does not mend by itself, and nobody misses a fallback until it is needed.
+      - alert: TokenclockKeyRejected
+        expr: max by (backend) (tokenclock_backend_key_rejected) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: 'Backend {{ $labels.backend }} is out: it answered 401 or 402 to the API key that the proxy supplies'
+          runbook_url: docs/runbook.md#key-rejected
+
       - alert: TokenclockInputGrowth
         expr: |
           rule:tokenclock_input_tokens:p95_30m > 1000

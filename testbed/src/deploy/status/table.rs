@@ -1,6 +1,7 @@
 //! The status as a table: one row for each backend and rule, and one for each replica.
 
 use comfy_table::{Table, presets};
+use tokenclock_core::names::Signal;
 use tokenclock_core::telemetry::status::{BackendStatus, HealthStatus, Status};
 
 use crate::diagnose::report::format::printable;
@@ -37,8 +38,19 @@ pub fn render(status: &Status) -> String {
         }
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    let notes: String = status.backends.iter().filter_map(unlisted_hosts).collect();
+    let notes = status.backends.iter().flat_map(|it| [rejected_key(it), unlisted_hosts(it)]);
+    let notes: String = notes.flatten().collect();
     format!("{heading}\n{}\n{notes}", table.trim_fmt())
+}
+
+fn rejected_key(backend: &BackendStatus) -> Option<String> {
+    let mut signals = backend.health.iter().filter_map(|health| health.signal.as_deref());
+    signals.any(|signal| signal == Signal::KeyRejected.as_str()).then(|| {
+        format!(
+            "Backend {} is out: it refused the proxy's API key with a 401 or 402. Renew the key or its credit.\n",
+            shown(backend.name.clone())
+        )
+    })
 }
 
 fn unlisted_hosts(backend: &BackendStatus) -> Option<String> {
@@ -124,6 +136,14 @@ a              3      default  healthy     100%   -     -    -
 Not listed: 1 of the 3 hosts of a, which no call has reached or Envoy no longer uses.
 ";
         assert_eq!(render(&serde_json::from_value(status).unwrap()), expected);
+    }
+
+    #[test]
+    fn a_rejected_key_is_explained() {
+        let health = json!({"rule": "default", "state": "loaded", "signal": "key_rejected"});
+        let status = json!({"version": "0.1.0", "backends": [{"name": "b", "health": [health]}]});
+        let table = render(&serde_json::from_value(status).unwrap());
+        assert!(table.contains("\nBackend b is out: it refused the proxy's API key"), "{table}");
     }
 
     #[test]
