@@ -7,7 +7,8 @@ static_resources:
       socket_address:
         address: "127.0.0.1"
         port_value: 10000
-    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
+    # The filter holds requests and events below this limit. Its `buffer_limit` must not be above
+    # it.
     per_connection_buffer_limit_bytes: 1048576
     filter_chains:
     - filters:
@@ -38,7 +39,8 @@ static_resources:
                           "max_concurrent": 32
                         },
                         "hosted": {
-                          "model": "small-8b"
+                          "model": "small-8b",
+                          "own_key": true
                         }
                       },
                       "routing": {
@@ -47,7 +49,8 @@ static_resources:
                         ],
                         "fallback": [
                           "hosted"
-                        ]
+                        ],
+                        "when_observing": "preferred"
                       },
                       "deadlines": {
                         "queue": "2s",
@@ -87,6 +90,20 @@ static_resources:
                     key: authorization
                     value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
                   append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              # After a reload the filter may name a backend that is not here. No other may answer
+              # in its name, so the attempt fails, and the filter goes on to the next.
+              - match:
+                  prefix: /
+                  headers:
+                  - name: x-tokenclock-backend
+                    present_match: true
+                  - name: x-tokenclock-backend
+                    string_match:
+                      exact: local
+                    invert_match: true
+                route:
+                  cluster: tokenclock_unknown_backend
+                  timeout: 0s
               # The first backend also serves what the filter does not route, such as GET
               # /v1/models.
               - match:
@@ -100,7 +117,8 @@ static_resources:
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
@@ -206,6 +224,38 @@ static_resources:
     dns_lookup_family: V4_PREFERRED
     # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
     per_connection_buffer_limit_bytes: 32768
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http_protocol_options: {}
+        # This backend does not get these headers, whether a client or Envoy has set them.
+        http_filters:
+        - name: envoy.filters.http.header_mutation
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+            mutations:
+              request_mutations:
+              - remove: forwarded
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-forwarded-
+              - remove: x-real-ip
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-envoy-
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-tokenclock-
+              - remove: openai-organization
+              - remove: openai-project
+              - remove: x-goog-user-project
+              # These filters replace the router's own, and no backend may ask for a retry.
+              response_mutations:
+              - remove: x-tokenclock-retry
+        - name: envoy.filters.http.upstream_codec
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
     transport_socket:
       name: envoy.transport_sockets.tls
       typed_config:
@@ -224,6 +274,10 @@ static_resources:
               matcher:
                 exact: llm.example.com
         sni: llm.example.com
+  # It has no hosts, on purpose.
+  - name: tokenclock_unknown_backend
+    load_assignment:
+      cluster_name: tokenclock_unknown_backend
 # Metrics are at /stats/prometheus. This port can also stop Envoy: keep it private.
 admin:
   address:

@@ -8,8 +8,9 @@ static_resources:
       socket_address:
         address: "127.0.0.1"
         port_value: 10000
-    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
-    per_connection_buffer_limit_bytes: 1048576
+    # The filter holds requests and events below this limit. Its `buffer_limit` must not be above
+    # it.
+    per_connection_buffer_limit_bytes: 34603008
     filter_chains:
     - filters:
       - name: envoy.filters.network.http_connection_manager
@@ -42,7 +43,8 @@ static_resources:
                           "max_concurrent": 32
                         },
                         "hosted": {
-                          "model": "small-8b"
+                          "model": "small-8b",
+                          "own_key": true
                         }
                       },
                       "routing": {
@@ -51,7 +53,8 @@ static_resources:
                         ],
                         "fallback": [
                           "hosted"
-                        ]
+                        ],
+                        "when_observing": "preferred"
                       },
                       "deadlines": {
                         "queue": "2s",
@@ -59,8 +62,26 @@ static_resources:
                         "first_token_per_1k_input": "250ms",
                         "stall": "3s",
                         "total": "2m"
-                      }
+                      },
+                      "max_request_size": "32MiB"
                     }
+          # Some backend does not get these headers, but `local_reply_config` needs them afterwards.
+          - name: envoy.filters.http.header_to_metadata
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+              request_rules:
+              - header: x-tokenclock-backend
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-tokenclock-backend
+              - header: x-tokenclock-start
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-tokenclock-start
+              - header: x-envoy-attempt-count
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-envoy-attempt-count
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -83,7 +104,7 @@ static_resources:
                   host_rewrite_literal: llm.example.com
                   prefix_rewrite: /openai/
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 33554432
+                request_body_buffer_limit: 34603008
                 # This backend gets its own key, from Envoy's environment, and not the client's.
                 request_headers_to_remove: [authorization, api-key, x-api-key, x-goog-api-key, cookie]
                 request_headers_to_add:
@@ -91,6 +112,20 @@ static_resources:
                     key: authorization
                     value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
                   append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              # After a reload the filter may name a backend that is not here. No other may answer
+              # in its name, so the attempt fails, and the filter goes on to the next.
+              - match:
+                  prefix: /
+                  headers:
+                  - name: x-tokenclock-backend
+                    present_match: true
+                  - name: x-tokenclock-backend
+                    string_match:
+                      exact: local
+                    invert_match: true
+                route:
+                  cluster: tokenclock_unknown_backend
+                  timeout: 0s
               # The first backend also serves what the filter does not route, such as GET
               # /v1/models.
               - match:
@@ -100,13 +135,14 @@ static_resources:
                   timeout: 0s
                   host_rewrite_literal: "127.0.0.1:8000"
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 33554432
+                request_body_buffer_limit: 34603008
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
-            initial_stream_window_size: 1048576
+            initial_stream_window_size: 34603008
             initial_connection_window_size: 2147483647
             # Calls share a connection. Without this, one invalid request or reply closes it and
             # cuts them all.
@@ -157,7 +193,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -177,7 +213,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -197,7 +233,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -217,7 +253,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -237,7 +273,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -257,7 +293,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -277,7 +313,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -297,7 +333,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -374,6 +410,38 @@ static_resources:
     dns_lookup_family: V4_PREFERRED
     # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
     per_connection_buffer_limit_bytes: 32768
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http_protocol_options: {}
+        # This backend does not get these headers, whether a client or Envoy has set them.
+        http_filters:
+        - name: envoy.filters.http.header_mutation
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+            mutations:
+              request_mutations:
+              - remove: forwarded
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-forwarded-
+              - remove: x-real-ip
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-envoy-
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-tokenclock-
+              - remove: openai-organization
+              - remove: openai-project
+              - remove: x-goog-user-project
+              # These filters replace the router's own, and no backend may ask for a retry.
+              response_mutations:
+              - remove: x-tokenclock-retry
+        - name: envoy.filters.http.upstream_codec
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
     transport_socket:
       name: envoy.transport_sockets.tls
       typed_config:
@@ -392,6 +460,10 @@ static_resources:
               matcher:
                 exact: llm.example.com
         sni: llm.example.com
+  # It has no hosts, on purpose.
+  - name: tokenclock_unknown_backend
+    load_assignment:
+      cluster_name: tokenclock_unknown_backend
 # Metrics are at /stats/prometheus. This port can also stop Envoy: keep it private.
 admin:
   address:

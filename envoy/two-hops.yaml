@@ -8,7 +8,8 @@ static_resources:
       socket_address:
         address: "127.0.0.1"
         port_value: 10000
-    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
+    # The filter holds requests and events below this limit. Its `buffer_limit` must not be above
+    # it.
     per_connection_buffer_limit_bytes: 1048576
     filter_chains:
     - filters:
@@ -43,7 +44,7 @@ static_resources:
                       base_interval: 0.001s
                       max_interval: 0.001s
                 # A larger request is served, but never retried.
-                request_body_buffer_limit: 33554432
+                request_body_buffer_limit: 34603008
                 # These tie the attempts of a call together.
                 request_headers_to_add:
                 - header:
@@ -58,7 +59,8 @@ static_resources:
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
@@ -97,7 +99,8 @@ static_resources:
   # The second hop: each attempt passes the filter here. It has no port.
   - name: tokenclock_inner
     internal_listener: {}
-    # The filter holds requests and events below this limit. Keep its `buffer_limit` equal.
+    # The filter holds requests and events below this limit. Its `buffer_limit` must not be above
+    # it.
     per_connection_buffer_limit_bytes: 1048576
     filter_chains:
     - filters:
@@ -131,7 +134,8 @@ static_resources:
                           "max_concurrent": 32
                         },
                         "hosted": {
-                          "model": "small-8b"
+                          "model": "small-8b",
+                          "own_key": true
                         }
                       },
                       "routing": {
@@ -140,7 +144,8 @@ static_resources:
                         ],
                         "fallback": [
                           "hosted"
-                        ]
+                        ],
+                        "when_observing": "preferred"
                       },
                       "deadlines": {
                         "queue": "2s",
@@ -149,10 +154,28 @@ static_resources:
                         "stall": "3s",
                         "total": "2m"
                       },
+                      "max_request_size": "32MiB",
                       "retry": {
                         "max_attempts": 3
                       }
                     }
+          # Some backend does not get these headers, but `local_reply_config` needs them afterwards.
+          - name: envoy.filters.http.header_to_metadata
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+              request_rules:
+              - header: x-tokenclock-backend
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-tokenclock-backend
+              - header: x-tokenclock-start
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-tokenclock-start
+              - header: x-envoy-attempt-count
+                on_header_present:
+                  metadata_namespace: tokenclock
+                  key: x-envoy-attempt-count
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -175,7 +198,7 @@ static_resources:
                   host_rewrite_literal: llm.example.com
                   prefix_rewrite: /openai/
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 33554432
+                request_body_buffer_limit: 34603008
                 # This backend gets its own key, from Envoy's environment, and not the client's.
                 request_headers_to_remove: [authorization, api-key, x-api-key, x-goog-api-key, cookie]
                 request_headers_to_add:
@@ -183,6 +206,20 @@ static_resources:
                     key: authorization
                     value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
                   append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              # After a reload the filter may name a backend that is not here. No other may answer
+              # in its name, so the attempt fails, and the filter goes on to the next.
+              - match:
+                  prefix: /
+                  headers:
+                  - name: x-tokenclock-backend
+                    present_match: true
+                  - name: x-tokenclock-backend
+                    string_match:
+                      exact: local
+                    invert_match: true
+                route:
+                  cluster: tokenclock_unknown_backend
+                  timeout: 0s
               # The first backend also serves what the filter does not route, such as GET
               # /v1/models.
               - match:
@@ -192,13 +229,14 @@ static_resources:
                   timeout: 0s
                   host_rewrite_literal: "127.0.0.1:8000"
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 33554432
+                request_body_buffer_limit: 34603008
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
-            initial_stream_window_size: 1048576
+            initial_stream_window_size: 34603008
             initial_connection_window_size: 2147483647
             # Calls share a connection. Without this, one invalid request or reply closes it and
             # cuts them all.
@@ -243,7 +281,7 @@ static_resources:
                   name: envoy.access_loggers.extension_filters.cel
                   typed_config:
                     "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (int(request.headers['x-envoy-attempt-count']) <= 16 || (int(request.headers['x-envoy-attempt-count']) <= 16 + 4 * (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) && (int(request.time) - int(request.headers['x-tokenclock-start']) / 1000) <= 3600))"
+                    expression: "response.code_details.startsWith('upstream_reset_after_response_started') && (int(metadata.filter_metadata['tokenclock']['x-envoy-attempt-count']) <= 16 || (int(metadata.filter_metadata['tokenclock']['x-envoy-attempt-count']) <= 16 + 4 * (int(request.time) - int(metadata.filter_metadata['tokenclock']['x-tokenclock-start']) / 1000) && (int(request.time) - int(metadata.filter_metadata['tokenclock']['x-tokenclock-start']) / 1000) <= 3600))"
               status_code: 503
               headers_to_add:
               - header:
@@ -272,7 +310,7 @@ static_resources:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -369,6 +407,38 @@ static_resources:
     dns_lookup_family: V4_PREFERRED
     # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
     per_connection_buffer_limit_bytes: 32768
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http_protocol_options: {}
+        # This backend does not get these headers, whether a client or Envoy has set them.
+        http_filters:
+        - name: envoy.filters.http.header_mutation
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+            mutations:
+              request_mutations:
+              - remove: forwarded
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-forwarded-
+              - remove: x-real-ip
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-envoy-
+              - remove_on_match:
+                  key_matcher:
+                    prefix: x-tokenclock-
+              - remove: openai-organization
+              - remove: openai-project
+              - remove: x-goog-user-project
+              # These filters replace the router's own, and no backend may ask for a retry.
+              response_mutations:
+              - remove: x-tokenclock-retry
+        - name: envoy.filters.http.upstream_codec
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
     transport_socket:
       name: envoy.transport_sockets.tls
       typed_config:
@@ -387,6 +457,10 @@ static_resources:
               matcher:
                 exact: llm.example.com
         sni: llm.example.com
+  # It has no hosts, on purpose.
+  - name: tokenclock_unknown_backend
+    load_assignment:
+      cluster_name: tokenclock_unknown_backend
 # Metrics are at /stats/prometheus. This port can also stop Envoy: keep it private.
 admin:
   address:

@@ -27,10 +27,12 @@ spec:
           max_concurrent: 32
           refused_means_loading: true
           cluster: httproute/llm/tokenclock/rule/1
-        hosted: {}
+        hosted:
+          own_key: true
       routing:
         prefer: [local]
         fallback: [hosted]
+        when_observing: preferred
       deadlines:
         queue: 2s
         first_token: 5s
@@ -135,7 +137,7 @@ spec:
         set:
         - name: authorization
           value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
-        remove: [api-key, x-api-key, x-goog-api-key, cookie]
+        remove: [api-key, cookie, forwarded, openai-organization, openai-project, x-api-key, x-envoy-external-address, x-forwarded-for, x-forwarded-host, x-goog-api-key, x-goog-user-project, x-real-ip, x-tokenclock-backend, x-tokenclock-budget, x-tokenclock-class]
   - matches:
     - path:
         type: PathPrefix

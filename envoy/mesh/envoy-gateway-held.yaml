@@ -27,10 +27,12 @@ spec:
           max_concurrent: 32
           refused_means_loading: true
           cluster: httproute/llm/tokenclock/rule/1
-        hosted: {}
+        hosted:
+          own_key: true
       routing:
         prefer: [local]
         fallback: [hosted]
+        when_observing: preferred
       deadlines:
         queue: 2s
         first_token: 5s
@@ -38,6 +40,7 @@ spec:
         stall: 3s
         total: 5m
       status_path: /tokenclock/status
+      max_request_size: "32MiB"
 ---
 # Lets the filter hold headers, which the extension policy cannot. It needs
 # extensionApis.enableEnvoyPatchPolicy in Envoy Gateway's own configuration.
@@ -245,10 +248,10 @@ spec:
     kind: Gateway
     name: tokenclock
   connection:
-    bufferLimit: "1024Ki"
+    bufferLimit: "33792Ki"
   http2:
     # Over HTTP/2 the stream window is the buffer limit.
-    initialStreamWindowSize: "1024Ki"
+    initialStreamWindowSize: "33792Ki"
     initialConnectionWindowSize: "1Gi"
     # One invalid request must not cut the other calls on its connection.
     onInvalidMessage: TerminateStream
@@ -328,7 +331,7 @@ spec:
         set:
         - name: authorization
           value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
-        remove: [api-key, x-api-key, x-goog-api-key, cookie]
+        remove: [api-key, cookie, forwarded, openai-organization, openai-project, x-api-key, x-envoy-external-address, x-forwarded-for, x-forwarded-host, x-goog-api-key, x-goog-user-project, x-real-ip, x-tokenclock-backend, x-tokenclock-budget, x-tokenclock-class]
   - matches:
     - path:
         type: PathPrefix

@@ -47,7 +47,9 @@ spec:
                       "refused_means_loading": true,
                       "cluster": "outbound|8000||vllm.models.svc.cluster.local"
                     },
-                    "hosted": {}
+                    "hosted": {
+                      "own_key": true
+                    }
                   },
                   "routing": {
                     "prefer": [
@@ -55,7 +57,8 @@ spec:
                     ],
                     "fallback": [
                       "hosted"
-                    ]
+                    ],
+                    "when_observing": "preferred"
                   },
                   "deadlines": {
                     "queue": "2s",
@@ -64,7 +67,8 @@ spec:
                     "stall": "3s",
                     "total": "5m"
                   },
-                  "status_path": "/tokenclock/status"
+                  "status_path": "/tokenclock/status",
+                  "max_request_size": "32MiB"
                 }
   - applyTo: HTTP_FILTER
     match:
@@ -84,6 +88,35 @@ spec:
             ads: {}
             initial_fetch_timeout: 0s
           type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter:
+              name: envoy.filters.http.router
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # Some backend does not get these headers, but `local_reply_config` needs them afterwards.
+        name: envoy.filters.http.header_to_metadata
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+          request_rules:
+          - header: x-tokenclock-backend
+            on_header_present:
+              metadata_namespace: tokenclock
+              key: x-tokenclock-backend
+          - header: x-tokenclock-start
+            on_header_present:
+              metadata_namespace: tokenclock
+              key: x-tokenclock-start
+          - header: x-envoy-attempt-count
+            on_header_present:
+              metadata_namespace: tokenclock
+              key: x-envoy-attempt-count
 ---
 # Protocols, buffer limits, reserved headers and the access log on the gateway.
 apiVersion: networking.istio.io/v1alpha3
@@ -103,7 +136,7 @@ spec:
     patch:
       operation: MERGE
       value:
-        per_connection_buffer_limit_bytes: 1048576
+        per_connection_buffer_limit_bytes: 34603008
   - applyTo: NETWORK_FILTER
     match:
       context: GATEWAY
@@ -119,9 +152,10 @@ spec:
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
-            initial_stream_window_size: 1048576
+            initial_stream_window_size: 34603008
             initial_connection_window_size: 2147483647
             # Calls share a connection. Without this, one invalid request or reply closes it and
             # cuts them all.
@@ -157,7 +191,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -177,7 +211,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -197,7 +231,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -217,7 +251,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -237,7 +271,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -257,7 +291,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -277,7 +311,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -297,7 +331,7 @@ spec:
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               - header:
                   key: x-tokenclock-backend
-                  value: "%REQ(x-tokenclock-backend)%"
+                  value: "%DYNAMIC_METADATA(tokenclock:x-tokenclock-backend)%"
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
               body_format_override:
                 content_type: application/json
@@ -345,6 +379,38 @@ spec:
       value:
         # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
         per_connection_buffer_limit_bytes: 32768
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            explicit_http_config:
+              http_protocol_options: {}
+            # This backend does not get these headers, whether a client or Envoy has set them.
+            http_filters:
+            - name: envoy.filters.http.header_mutation
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                mutations:
+                  request_mutations:
+                  - remove: forwarded
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-forwarded-
+                  - remove: x-real-ip
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-envoy-
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-tokenclock-
+                  - remove: openai-organization
+                  - remove: openai-project
+                  - remove: x-goog-user-project
+                  # These filters replace the router's own, and no backend may ask for a retry.
+                  response_mutations:
+                  - remove: x-tokenclock-retry
+            - name: envoy.filters.http.upstream_codec
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
   - applyTo: CLUSTER
     match:
       context: GATEWAY

@@ -23,10 +23,12 @@ spec:
           max_concurrent: 32
           refused_means_loading: true
           cluster: "outbound|8000||vllm.models.svc.cluster.local"
-        hosted: {}
+        hosted:
+          own_key: true
       routing:
         prefer: [local]
         fallback: [hosted]
+        when_observing: preferred
       deadlines:
         queue: 2s
         first_token: 5s
@@ -69,7 +71,8 @@ spec:
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s
-          # Over HTTP/2 the stream window is the buffer limit.
+          # Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also
+          # fit `max_request_size`.
           http2_protocol_options:
             initial_stream_window_size: 1048576
             initial_connection_window_size: 2147483647
@@ -131,6 +134,38 @@ spec:
       value:
         # Small reads keep a burst from overflowing the listener's buffer while the filter holds it.
         per_connection_buffer_limit_bytes: 32768
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            explicit_http_config:
+              http_protocol_options: {}
+            # This backend does not get these headers, whether a client or Envoy has set them.
+            http_filters:
+            - name: envoy.filters.http.header_mutation
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                mutations:
+                  request_mutations:
+                  - remove: forwarded
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-forwarded-
+                  - remove: x-real-ip
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-envoy-
+                  - remove_on_match:
+                      key_matcher:
+                        prefix: x-tokenclock-
+                  - remove: openai-organization
+                  - remove: openai-project
+                  - remove: x-goog-user-project
+                  # These filters replace the router's own, and no backend may ask for a retry.
+                  response_mutations:
+                  - remove: x-tokenclock-retry
+            - name: envoy.filters.http.upstream_codec
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
   - applyTo: CLUSTER
     match:
       context: GATEWAY

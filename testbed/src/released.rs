@@ -76,7 +76,7 @@ pub mod envoy {
         }
 
         pub fn connection(spec: &Spec, backend: &Backend, address: &Address) -> Value {
-            let mut keys = clusters::connection(backend, address);
+            let mut keys = clusters::connection(&spec.settings(), backend, address);
             adjust::backend_reads(spec, &mut keys);
             keys
         }
@@ -99,7 +99,8 @@ pub mod envoy {
         }
 
         pub fn mark_held_resets() -> Value {
-            let mark = held_resets::mark_for_retry(listeners::LONG_TOTAL);
+            let mark =
+                held_resets::mark_for_retry(listeners::LONG_TOTAL, held_resets::Headers::InRequest);
             serde_json::json!({ "local_reply_config": { "mappers": [mark] } })
         }
 
@@ -108,7 +109,8 @@ pub mod envoy {
         }
 
         pub fn stream_limits(spec: &Spec) -> Value {
-            listeners::stream_limits(&spec.settings())
+            let settings = spec.settings();
+            listeners::stream_limits(&settings, settings.holding_limit())
         }
 
         pub fn access_logs(spec: &Spec) -> Value {
@@ -134,7 +136,7 @@ pub mod envoy {
         }
 
         pub fn to_inner(spec: &Spec) -> Value {
-            let mut virtual_host = routes::to_inner();
+            let mut virtual_host = routes::to_inner(&spec.settings());
             adjust::front_routes(spec, &mut virtual_host);
             virtual_host
         }

@@ -14,8 +14,8 @@ use serde_json::{Map, Value, json};
 use serde_path_to_error::Segment;
 use tokenclock_core::config::Config;
 
-use crate::deploy::blanks;
 use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup, steering};
+use crate::deploy::{additions, blanks, reach};
 use crate::{document, limits};
 
 /// With two hops, unless the file says otherwise.
@@ -89,7 +89,11 @@ impl Deployment {
     /// front hop's headers wherever `max_attempts` is above 1, so the other set-ups go without it.
     pub fn config_for(&self, setup: impl Into<Setup>) -> Value {
         let mut config = self.config.clone();
-        if setup.into() == Setup::TwoHops {
+        let setup = setup.into();
+        if let Ok(parsed) = parse(&config) {
+            additions::add(&mut config, &parsed, &self.backends, setup);
+        }
+        if setup == Setup::TwoHops {
             if config["retry"]["max_attempts"].is_null() {
                 config["retry"]["max_attempts"] = json!(DEFAULT_ATTEMPTS);
             }
@@ -113,14 +117,9 @@ impl Deployment {
             .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
             .collect();
         let Ok(config) = parse(&self.config_for(setup)) else { return warnings };
-        warnings.extend(config.warnings());
-        if !setup.holds_headers() {
-            let keys = config.needs_held_headers().into_iter();
-            warnings.extend(
-                keys.map(|key| format!("{key} needs held headers, which the drop-in set-up lacks")),
-            );
-            let lost = steering::lost_without_the_body(&config);
-            warnings.extend(lost.map(|lost| format!("in the drop-in set-up {lost}")));
+        warnings.extend(config_warnings(&config, setup));
+        if setup.holds_headers() && self.config["models"].is_null() {
+            warnings.extend(additions::gaps_in_models(&config));
         }
         warnings
     }
@@ -149,6 +148,21 @@ impl Deployment {
             ca_file: ProxySettings::USUAL_CA_FILE.into(),
         })
     }
+}
+
+/// What the filter's own keys will probably not do in a set-up.
+pub(crate) fn config_warnings(config: &Config, setup: Setup) -> Vec<String> {
+    let mut warnings = config.warnings();
+    warnings.extend(reach::warnings(config));
+    if !setup.holds_headers() {
+        let mut keys = config.needs_held_headers();
+        keys.extend(config.max_request_size.map(|_| "max_request_size".into()));
+        let lacking = |key| format!("{key} needs held headers, which the drop-in set-up lacks");
+        warnings.extend(keys.into_iter().map(lacking));
+        let lost = steering::lost_without_the_body(config);
+        warnings.extend(lost.map(|lost| format!("in the drop-in set-up {lost}")));
+    }
+    warnings
 }
 
 /// A file of backends, or the filter's configuration, as its author wrote it.

@@ -52,7 +52,7 @@ async fn every_configuration_loads_and_serves() -> Result<()> {
         assert!(report.passes(true), "{name}: {report}");
         loaded += 1;
     }
-    assert_eq!(loaded, 6);
+    assert_eq!(loaded, 7);
     Ok(())
 }
 

@@ -8,18 +8,21 @@ use tokenclock_core::config::Config;
 
 use super::envoy::plugin_configuration;
 use crate::deploy::blanks;
-use crate::deploy::deployment::Deployment;
-use crate::deploy::envoy::Backend;
+use crate::deploy::deployment::{Deployment, config_warnings};
+use crate::deploy::envoy::{ProxySettings, Setup};
 use crate::document::{self, Document};
 use crate::limits;
 
 pub struct Input {
     pub config: Config,
-    /// How Envoy reaches them. Only a file of backends says.
-    pub backends: Vec<Backend>,
+    /// What `generate` makes of a file of backends.
+    pub proxy: Option<ProxySettings>,
+    pub warnings: Vec<String>,
 }
 
-pub fn read(path: &Path) -> Result<Input> {
+pub fn read(path: &Path, setup: Setup) -> Result<Input> {
+    let as_it_is =
+        |config| Input { warnings: config_warnings(&config, setup), config, proxy: None };
     let document = Document::read_within(path, &limits::CONFIGURATION)?;
     let values = document.values_within(&limits::CONFIGURATION)?;
     if values.is_empty() {
@@ -27,7 +30,7 @@ pub fn read(path: &Path) -> Result<Input> {
         eprintln!("warning: {} is empty, so these are the defaults", document::name(path));
     }
     if values.iter().any(|value| value["apiVersion"].is_string()) {
-        return Ok(Input { config: in_manifests(&values)?, backends: Vec::new() });
+        return Ok(as_it_is(in_manifests(&values)?));
     }
     let value = document::only(values)?;
     let is_envoy = ["static_resources", "staticResources", "dynamic_resources", "configs"];
@@ -38,10 +41,11 @@ pub fn read(path: &Path) -> Result<Input> {
     blanks::refuse(&value)?;
     let mut backends = value["backends"].as_object().into_iter().flatten();
     if backends.any(|(_, backend)| !backend["url"].is_null() || !backend["urls"].is_null()) {
-        let Deployment { config, backends, .. } = Deployment::from_value(value)?;
-        return Ok(Input { config: parse(&config)?, backends });
+        let deployment = Deployment::from_value(value)?;
+        let (proxy, warnings) = (deployment.settings(setup)?, deployment.warnings(setup));
+        return Ok(Input { config: parse(&proxy.config)?, proxy: Some(proxy), warnings });
     }
-    Ok(Input { config: parse(&value)?, backends: Vec::new() })
+    Ok(as_it_is(parse(&value)?))
 }
 
 fn parse(value: &Value) -> Result<Config> {

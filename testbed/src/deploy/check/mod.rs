@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
+use crate::deploy::envoy::Setup;
 use crate::diagnose::report::render::terminal::print;
 use crate::document;
 
@@ -28,6 +29,9 @@ pub struct Args {
     /// With --envoy, fail on warnings too
     #[arg(long, requires = "envoy")]
     strict: bool,
+    /// The set-up to check for. A file of backends is shown as `generate` writes it for that
+    #[arg(long, value_enum, default_value = "two-hops", conflicts_with = "envoy")]
+    setup: Setup,
     /// Print the effective settings as JSON
     #[arg(long, conflicts_with = "envoy")]
     json: bool,
@@ -56,8 +60,8 @@ fn show_settings(args: &Args) -> Result<bool> {
     let mut passed = true;
     for (index, file) in args.files.iter().enumerate() {
         let name = document::name(file);
-        let input = input::read(file).context(name.clone());
-        for warning in input.iter().flat_map(|input| input.config.warnings()) {
+        let input = input::read(file, args.setup).context(name.clone());
+        for warning in input.iter().flat_map(|input| &input.warnings) {
             eprintln!("warning: {name}: {warning}");
         }
         match input {

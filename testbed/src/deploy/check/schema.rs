@@ -21,6 +21,11 @@ pub fn schema() -> Value {
         ("api_key_env", text(), "the variable in Envoy's environment that holds the API key"),
         ("api_key_header", text(), "the header that carries the bare key"),
         ("headers", headers, "headers to set on every request"),
+        (
+            "remove_headers",
+            json!({ "type": "array", "items": text() }),
+            "request headers that it does not get; a name may end in `*`",
+        ),
         ("ca_file", text(), "the certificates to trust"),
     ];
     extend(&mut backend["properties"], described(keys));

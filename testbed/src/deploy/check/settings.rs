@@ -7,14 +7,14 @@ use serde_json::Value;
 use tokenclock_core::config::{Affinity, Config};
 
 use super::input::Input;
-use crate::deploy::envoy::{Backend, steering};
+use crate::deploy::envoy::{Backend, removal, steering};
 
 /// More columns than this wrap in a terminal, so the rest go into further tables.
 const COLUMNS: usize = 4;
 /// Every row is padded to the widest cell, so one huge cell would make the whole table huge.
 const WIDEST_CELL: usize = 500;
 
-pub fn render(Input { config, backends: reached }: &Input) -> String {
+pub fn render(Input { config, proxy: generated, .. }: &Input) -> String {
     let mut top = config.effective();
     for (index, rule) in config.rules.iter().enumerate() {
         // A number would read as one that can be copied, and a written `hold` no longer follows.
@@ -23,6 +23,12 @@ pub fn render(Input { config, backends: reached }: &Input) -> String {
         }
         if rule.routing.affinity == Affinity::Prefix && !rule.routing.steer_replicas {
             top["rules"][index]["routing"]["affinity"] = "prefix (needs steer_replicas)".into();
+        }
+    }
+    if let Some(proxy) = generated {
+        for backend in &proxy.backends {
+            top["backends"][&backend.name]["remove_headers"] =
+                removal::names(proxy, backend).into();
         }
     }
     let mut take = |key| top.as_object_mut().and_then(|top| top.shift_remove(key));
@@ -35,11 +41,17 @@ pub fn render(Input { config, backends: reached }: &Input) -> String {
 
     let held = config.needs_held_headers();
     let mut out = match (config.has_front_hop(), held.is_empty()) {
+        _ if let Some(proxy) = generated => {
+            format!(
+                "This is what runs in the {} set-up; --setup shows another.\n",
+                proxy.setup.as_str()
+            )
+        }
         (true, _) => "It needs the two-hops set-up, for retry.max_attempts.\n".into(),
         (false, false) => format!("It needs the held set-up, for {}.\n", held.join(", ")),
         (false, true) => String::new(),
     };
-    out += &pools(config, reached);
+    out += &pools(config, generated.as_ref().map_or(&[], |proxy| &proxy.backends));
     let shared = take_shared(&mut rules);
     let proxy = vec![Column::new("", &top)];
     let tables = [("PROXY", proxy), ("BACKEND", backends), ("RULE", rules), ("EVERY RULE", shared)];
@@ -61,8 +73,9 @@ fn pools(config: &Config, backends: &[Backend]) -> String {
     } else if !out.is_empty() {
         out += "Without routing.steer_replicas Envoy picks the replica, so there is no affinity among them.\n";
     }
-    if let Some(lost) = steering::lost_without_the_body(config).filter(|_| !config.has_front_hop())
-    {
+    // A file of backends can be generated for any set-up.
+    let may_drop_in = !backends.is_empty() || !config.has_front_hop();
+    if may_drop_in && let Some(lost) = steering::lost_without_the_body(config) {
         out += &format!("In the drop-in set-up {lost}.\n");
     }
     out

@@ -27,6 +27,8 @@ pub struct Backend {
     pub api_key_header: Option<String>,
     /// Headers to set on every request.
     pub headers: BTreeMap<String, String>,
+    /// Headers that it does not get, in place of the default ones. A name may end in `*`.
+    pub remove_headers: Option<Vec<String>>,
     /// The certificates to trust, in place of the system's.
     pub ca_file: Option<PathBuf>,
 }
@@ -56,8 +58,17 @@ pub struct Address {
 
 impl Backend {
     /// The keys of a backend that concern Envoy, not the filter.
-    pub const KEYS: &[&str] =
-        &["url", "urls", "resolve", "http2", "api_key_env", "api_key_header", "headers", "ca_file"];
+    pub const KEYS: &[&str] = &[
+        "url",
+        "urls",
+        "resolve",
+        "http2",
+        "api_key_env",
+        "api_key_header",
+        "headers",
+        "remove_headers",
+        "ca_file",
+    ];
 
     pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
         Self { name: name.into(), url: url.into(), ..Self::default() }
@@ -141,7 +152,7 @@ impl Backend {
         for (name, value) in &self.headers {
             HeaderValue::try_from(value).with_context(|| format!("header `{name}`"))?;
         }
-        Ok(())
+        self.remove_headers.iter().flatten().try_for_each(|name| super::removal::check_name(name))
     }
 }
 

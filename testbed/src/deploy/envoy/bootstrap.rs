@@ -15,6 +15,8 @@ pub const FILTER: &str = "tokenclock";
 pub const FRONT: &str = "front";
 /// The name of the internal listener, and of the cluster that leads to it.
 pub const INNER: &str = "tokenclock_inner";
+/// The name of the cluster with no hosts, for a backend that Envoy has no route to.
+pub const UNKNOWN: &str = "tokenclock_unknown_backend";
 
 /// A bootstrap with the filter's settings in it.
 pub fn bootstrap(proxy: &ProxySettings) -> Result<Value> {
@@ -100,7 +102,7 @@ pub fn assemble(proxy: &ProxySettings, filter: Value) -> Result<Value> {
 
 fn check(proxy: &ProxySettings) -> Result<()> {
     ensure!(!proxy.backends.is_empty(), "a proxy needs at least one backend");
-    let mut names = BTreeSet::from([INNER]);
+    let mut names = BTreeSet::from([INNER, UNKNOWN]);
     for backend in &proxy.backends {
         ensure!(names.insert(&backend.name), "the backend name `{}` is taken", backend.name);
     }

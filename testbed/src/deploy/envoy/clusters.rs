@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::backend::Address;
-use super::bootstrap::{INNER, extension, typed};
+use super::bootstrap::{INNER, UNKNOWN, extension, typed};
 use super::document::extend;
-use super::{Backend, ProxySettings, Setup, http2, inner_hop};
+use super::{Backend, ProxySettings, Setup, http2, inner_hop, removal};
 
 /// A circuit breaker that never trips.
 pub const MANY: u32 = 1_000_000;
@@ -25,6 +25,10 @@ pub fn all(proxy: &ProxySettings) -> Result<Vec<Value>> {
     for backend in &proxy.backends {
         clusters.push(for_backend(proxy, backend)?);
     }
+    let nowhere = json!({ "cluster_name": UNKNOWN });
+    clusters.push(
+        json!({ "#": "It has no hosts, on purpose.", "name": UNKNOWN, "load_assignment": nowhere }),
+    );
     Ok(clusters)
 }
 
@@ -39,7 +43,7 @@ fn for_backend(proxy: &ProxySettings, backend: &Backend) -> Result<Value> {
         let discovery = if is_hosted { "LOGICAL_DNS" } else { "STRICT_DNS" };
         extend(&mut cluster, json!({ "type": discovery, "dns_lookup_family": "V4_PREFERRED" }));
     }
-    extend(&mut cluster, connection(backend, first));
+    extend(&mut cluster, connection(proxy, backend, first));
     if first.tls {
         extend(&mut cluster, tls_by_host(proxy, backend, &addresses));
     }
@@ -63,22 +67,30 @@ fn tls_by_host(proxy: &ProxySettings, backend: &Backend, addresses: &[Address]) 
     keys
 }
 
-/// The keys of a backend's cluster that say how much is read at once, and in which protocol.
-pub fn connection(backend: &Backend, address: &Address) -> Value {
+/// The keys of a backend's cluster that say how much is read at once, in which protocol, and which
+/// headers are not sent.
+pub fn connection(proxy: &ProxySettings, backend: &Backend, address: &Address) -> Value {
     let mut cluster = json!({
         "# reads": "Small reads keep a burst from overflowing the listener's buffer while the filter holds it.",
         "per_connection_buffer_limit_bytes": READ_LIMIT,
     });
-    if backend.http2 {
-        extend(&mut cluster, protocol(http2::cluster_options(READ_LIMIT)));
+    let http1 = json!({ "http_protocol_options": {} });
+    let removal = removal::on_cluster(proxy, backend);
+    let mut options = if backend.http2 {
+        http2::cluster_options(READ_LIMIT)
     } else if !address.tls {
-        let options = json!({
+        json!({
             "#": "vLLM and llama.cpp close a connection after 5 idle seconds. Do not race them for it.",
             "common_http_protocol_options": { "idle_timeout": IDLE_TIMEOUT },
-            "explicit_http_config": { "http_protocol_options": {} },
-        });
-        extend(&mut cluster, protocol(options));
-    }
+            "explicit_http_config": http1,
+        })
+    } else if removal.is_some() {
+        json!({ "explicit_http_config": http1 })
+    } else {
+        return cluster;
+    };
+    extend(&mut options, removal.unwrap_or_default());
+    extend(&mut cluster, protocol(options));
     cluster
 }
 

@@ -10,10 +10,10 @@ use tokenclock_core::config::{Config, Pattern};
 use tokenclock_core::names::{Outcome, header};
 use tokenclock_core::wire::{Api, Failure, Operation};
 
-use super::bootstrap::extension;
+use super::bootstrap::{FILTER, extension};
 use super::document::extend;
 use super::routes::set_header;
-use super::{ProxySettings, Setup, listeners};
+use super::{ProxySettings, Setup, listeners, removal};
 
 /// In CEL. Envoy makes such a reply only while the response's headers have not gone out.
 const HELD_RESET: &str =
@@ -49,28 +49,55 @@ const PATHS: [(&str, &str); 14] = [
     ("/model/m", "/invoke-with-response-stream"),
 ];
 
+/// Where a mapper finds the request's headers.
+#[derive(Clone, Copy, Debug)]
+pub enum Headers {
+    InRequest,
+    /// In the copy that [`removal::saving_filter`] has made.
+    Saved,
+}
+
+impl Headers {
+    fn in_cel(self, name: &str) -> String {
+        match self {
+            Self::InRequest => format!("request.headers['{name}']"),
+            Self::Saved => format!("metadata.filter_metadata['{FILTER}']['{name}']"),
+        }
+    }
+
+    fn backend(self) -> Value {
+        let format = match self {
+            Self::InRequest => format!("%REQ({})%", header::BACKEND),
+            Self::Saved => format!("%DYNAMIC_METADATA({FILTER}:{})%", header::BACKEND),
+        };
+        set_header(header::BACKEND, &format)
+    }
+}
+
 /// Keys for the connection manager that has the filter.
 pub fn local_replies(proxy: &ProxySettings) -> Value {
     if !proxy.setup.holds_headers() {
         return json!({});
     }
-    json!({ "local_reply_config": local_reply_config(proxy) })
+    let headers = if removal::saves_headers(proxy) { Headers::Saved } else { Headers::InRequest };
+    json!({ "local_reply_config": local_reply_config(proxy, headers) })
 }
 
 /// The first mapper that matches is used.
-pub fn local_reply_config(proxy: &ProxySettings) -> Value {
+pub fn local_reply_config(proxy: &ProxySettings, headers: Headers) -> Value {
     let config = proxy.parsed_config();
     let mut mappers = Vec::new();
     if proxy.setup == Setup::TwoHops && config.as_ref().is_some_and(Config::has_front_hop) {
-        mappers.push(mark_for_retry(listeners::longest_call(proxy)));
+        mappers.push(mark_for_retry(listeners::longest_call(proxy), headers));
     } else {
         for (pattern, dialect) in config.iter().flat_map(|config| &config.mapped_paths) {
             // An excluded path has no dialect, and its headers are never held.
-            mappers.extend(dialect.map(|it| error(Some(&path_matches(pattern)), body(it))));
+            mappers
+                .extend(dialect.map(|it| error(Some(&path_matches(pattern)), body(it), headers)));
         }
-        mappers.extend(errors_by_path());
+        mappers.extend(errors_by_path(headers));
     }
-    mappers.push(error(None, body(Api::Chat)));
+    mappers.push(error(None, body(Api::Chat), headers));
     json!({
         "#": "When a backend resets while its headers are held, Envoy's own reply bypasses the filter. \
               These say what the filter would have said.",
@@ -87,9 +114,9 @@ pub fn marking_mapper(keys: &mut Value) -> Option<&mut Value> {
 /// The filter ends the retries on the next pass, unless it was reloaded with no retries at all. So
 /// a pass beyond any `max_attempts` is marked only if polls of a loading model can explain its
 /// number, and the call is no older than `longest_call`.
-pub fn mark_for_retry(longest_call: Duration) -> Value {
-    let pass = format!("int(request.headers['{}'])", header::ENVOY_ATTEMPT_COUNT);
-    let age = format!("(int(request.time) - int(request.headers['{}']) / 1000)", header::START);
+pub fn mark_for_retry(longest_call: Duration, headers: Headers) -> Value {
+    let pass = format!("int({})", headers.in_cel(header::ENVOY_ATTEMPT_COUNT));
+    let age = format!("(int(request.time) - int({}) / 1000)", headers.in_cel(header::START));
     let longest = longest_call.as_secs().min(u32::MAX.into());
     let after_polls =
         format!("{pass} <= {MAX_ATTEMPTS} + {POLLS_PER_SECOND} * {age} && {age} <= {longest}");
@@ -98,13 +125,13 @@ pub fn mark_for_retry(longest_call: Duration) -> Value {
               most attempts that it allows, plus the polls of a loading model that fit in the call's age.",
     });
     let wanted = format!("{pass} <= {MAX_ATTEMPTS} || ({after_polls})");
-    extend(&mut mapper, error(Some(&wanted), body(Api::Chat)));
+    extend(&mut mapper, error(Some(&wanted), body(Api::Chat), headers));
     mapper["headers_to_add"] = json!([reason(), set_header(header::RETRY, "reset")]);
     mapper
 }
 
 /// A mapper for each form of error but OpenAI's.
-fn errors_by_path() -> Vec<Value> {
+fn errors_by_path(headers: Headers) -> Vec<Value> {
     let mut forms: Vec<(String, Vec<String>)> = Vec::new();
     for (start, ending) in PATHS {
         let Some(operation) = Operation::recognise("POST", &format!("{start}{ending}")) else {
@@ -117,7 +144,7 @@ fn errors_by_path() -> Vec<Value> {
         }
     }
     forms.retain(|(form, _)| *form != body(Api::Chat));
-    forms.into_iter().map(|(form, tests)| error(Some(&tests.join(" || ")), form)).collect()
+    forms.into_iter().map(|(form, tests)| error(Some(&tests.join(" || ")), form, headers)).collect()
 }
 
 /// Envoy limits the size of regular expressions, so this only looks for the parts between stars.
@@ -137,7 +164,7 @@ fn path_test(function: &str, text: &str) -> String {
     format!("request.url_path.{function}({})", json!(text))
 }
 
-fn error(condition: Option<&str>, body: String) -> Value {
+fn error(condition: Option<&str>, body: String, headers: Headers) -> Value {
     let expression =
         condition.map_or(HELD_RESET.into(), |also| format!("{HELD_RESET} && ({also})"));
     let filter = extension(
@@ -145,11 +172,10 @@ fn error(condition: Option<&str>, body: String) -> Value {
         "access_loggers.filters.cel.v3.ExpressionFilter",
         json!({ "expression": expression }),
     );
-    let backend = set_header(header::BACKEND, &format!("%REQ({})%", header::BACKEND));
     json!({
         "filter": { "extension_filter": filter },
         "status_code": FAILURE.status,
-        "headers_to_add": [reason(), backend],
+        "headers_to_add": [reason(), headers.backend()],
         "body_format_override": {
             "content_type": "application/json",
             "text_format_source": { "inline_string": body.replace('%', "%%") },
@@ -171,8 +197,8 @@ mod tests {
 
     #[test]
     fn each_form_of_error_has_a_path() {
-        let mut mappers = errors_by_path();
-        mappers.push(error(None, body(Api::Chat)));
+        let mut mappers = errors_by_path(Headers::InRequest);
+        mappers.push(error(None, body(Api::Chat), Headers::InRequest));
         for &dialect in Api::ALL {
             let sends = |mapper: &Value| {
                 mapper["body_format_override"]["text_format_source"]["inline_string"]

@@ -8,7 +8,9 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::{FRONT, INNER, extension, socket};
 use super::document::extend;
-use super::{OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, routes, steering};
+use super::{
+    OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, removal, routes, steering,
+};
 
 /// A reload may raise `total` this far without a change to the listener.
 pub const LONG_TOTAL: Duration = Duration::from_secs(3600);
@@ -20,8 +22,10 @@ pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
 pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
     let unguarded_marks = proxy.setup == Setup::TwoHops && proxy.on_failure == OnFailure::Open;
     let mut filters = if proxy.steers() { steering::around(filter) } else { vec![filter] };
+    filters.extend(removal::saves_headers(proxy).then(removal::saving_filter));
     filters.push(router(if unguarded_marks { strip_backend_marks() } else { json!({}) }));
-    let mut to_backends = manager(proxy, filters, routes::to_backends(proxy)?);
+    let limit = proxy.holding_limit();
+    let mut to_backends = manager(proxy, limit, filters, routes::to_backends(proxy)?);
     to_backends["access_log"] = access_logs();
     extend(&mut to_backends, held_resets::local_replies(proxy));
     if proxy.has_pool() {
@@ -30,7 +34,7 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
         *mappers = known.chain([steering::hide_in_connect_errors()]).collect();
     }
     if proxy.setup != Setup::TwoHops {
-        return Ok(vec![front(proxy, to_backends)]);
+        return Ok(vec![front(proxy, limit, to_backends)]);
     }
 
     extend(&mut to_backends, inner_hop::listener_end());
@@ -44,19 +48,22 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
         "name": INNER,
         "internal_listener": {},
     });
+    let to_inner =
+        manager(proxy, proxy.buffer_limit, vec![router(json!({}))], routes::to_inner(proxy));
+    // Only HTTP/2 reaches the second hop, so its window is what makes room for a held request.
     Ok(vec![
-        front(proxy, manager(proxy, vec![router(json!({}))], routes::to_inner())),
-        listener(proxy, place, to_backends),
+        front(proxy, proxy.buffer_limit, to_inner),
+        listener(proxy.buffer_limit, place, to_backends),
     ])
 }
 
-fn front(proxy: &ProxySettings, mut manager: Value) -> Value {
+fn front(proxy: &ProxySettings, limit: u32, mut manager: Value) -> Value {
     extend(&mut manager, prompt_close());
     extend(&mut manager, http1_clients());
     let mut reserved = RESERVED_HEADERS.to_vec();
     reserved.extend(proxy.steers().then_some(header::REPLICA));
     extend(&mut manager, strip_headers(&reserved));
-    listener(proxy, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
+    listener(limit, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
 }
 
 /// What a model server takes from an HTTP/1 client, and Envoy by default refuses.
@@ -78,13 +85,13 @@ pub fn prompt_close() -> Value {
     })
 }
 
-fn listener(proxy: &ProxySettings, mut listener: Value, manager: Value) -> Value {
+fn listener(limit: u32, mut listener: Value, manager: Value) -> Value {
     let mut named = json!({ "stat_prefix": listener["name"] });
     extend(&mut named, manager);
     let message = "filters.network.http_connection_manager.v3.HttpConnectionManager";
     let chain = json!({
-        "# limit": "The filter holds requests and events below this limit. Keep its `buffer_limit` equal.",
-        "per_connection_buffer_limit_bytes": proxy.buffer_limit,
+        "# limit": "The filter holds requests and events below this limit. Its `buffer_limit` must not be above it.",
+        "per_connection_buffer_limit_bytes": limit,
         "filter_chains": [{ "filters": [extension("envoy.filters.network.http_connection_manager", message, named)] }],
     });
     extend(&mut listener, chain);
@@ -97,20 +104,17 @@ fn router(settings: Value) -> Value {
 
 /// A route's `response_headers_to_remove` would take the filter's own marks too.
 fn strip_backend_marks() -> Value {
-    let mutations = json!({ "mutations": { "response_mutations": [{ "remove": header::RETRY }] } });
+    let mutations = json!({ "response_mutations": [{ "remove": header::RETRY }] });
     json!({
         "#": "No backend may ask for a retry, even while the filter is down.",
-        "upstream_http_filters": [
-            extension("envoy.filters.http.header_mutation", "filters.http.header_mutation.v3.HeaderMutation", mutations),
-            extension("envoy.filters.http.upstream_codec", "filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
-        ],
+        "upstream_http_filters": removal::upstream_filters(mutations),
     })
 }
 
-fn manager(proxy: &ProxySettings, filters: Vec<Value>, virtual_host: Value) -> Value {
+fn manager(proxy: &ProxySettings, window: u32, filters: Vec<Value>, virtual_host: Value) -> Value {
     let mut manager =
         json!({ "http_filters": filters, "route_config": { "virtual_hosts": [virtual_host] } });
-    extend(&mut manager, stream_limits(proxy));
+    extend(&mut manager, stream_limits(proxy, window));
     let passing = json!({
         "# websocket": "A WebSocket passes to the first backend. The filter does not guard it.",
         "upgrade_configs": [{ "upgrade_type": "websocket" }],
@@ -131,12 +135,12 @@ pub(super) fn longest_call(proxy: &ProxySettings) -> Duration {
     rules.iter().map(|rule| rule.deadlines.total).fold(LONG_TOTAL, Duration::max)
 }
 
-pub fn stream_limits(proxy: &ProxySettings) -> Value {
+pub fn stream_limits(proxy: &ProxySettings, window: u32) -> Value {
     json!({
         "# idle": "Longer than any `total`. Envoy's default of 5 minutes would cut a call before its deadline.",
         "stream_idle_timeout": idle_timeout(proxy),
-        "# window": "Over HTTP/2 the stream window is the buffer limit.",
-        "http2_protocol_options": http2::options(proxy.buffer_limit),
+        "# window": "Over HTTP/2 the stream window is the buffer limit. Where the filter runs, it must also fit `max_request_size`.",
+        "http2_protocol_options": http2::options(window),
     })
 }
 

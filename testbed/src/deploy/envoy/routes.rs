@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
-use super::bootstrap::INNER;
+use super::bootstrap::{INNER, UNKNOWN};
 use super::document::extend;
 use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, steering};
 
@@ -13,8 +13,13 @@ pub const CALL_HEADERS: [(&str, &str); 2] =
     [(header::CALL, "%UNIQUE_ID%"), (header::START, "%START_TIME(%s%3f)%")];
 /// The front hop's retry count.
 pub const RETRIES: u32 = 10_000;
-/// The routes' buffer limit: the largest request body that the front hop can send again.
+/// The default `max_request_size`, and the least that the routes buffer.
 pub const BODY_LIMIT: u32 = 32 << 20;
+
+/// The routes' buffer limit: the largest request body that the front hop can send again.
+pub fn body_limit(proxy: &ProxySettings) -> u32 {
+    BODY_LIMIT.max(proxy.holding_limit())
+}
 
 /// The virtual host behind the filter.
 pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
@@ -27,6 +32,16 @@ pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
             json!({ "match": { "prefix": "/", "headers": [named] } }),
         )?);
     }
+    let first = json!({ "exact": proxy.backends[0].name });
+    routes.push(json!({
+        "#": "After a reload the filter may name a backend that is not here. No other may answer in its \
+              name, so the attempt fails, and the filter goes on to the next.",
+        "match": { "prefix": "/", "headers": [
+            { "name": header::BACKEND, "present_match": true },
+            { "name": header::BACKEND, "string_match": first, "invert_match": true },
+        ] },
+        "route": { "cluster": UNKNOWN, "timeout": "0s" },
+    }));
     let rest = json!({
         "#": "The first backend also serves what the filter does not route, such as GET /v1/models.",
         "match": { "prefix": "/" },
@@ -58,10 +73,10 @@ fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Res
     }
     route["route"] = action;
     // Whoever lowers the listener's limit wants no more buffered than that.
-    if proxy.buffer_limit >= DEFAULT_BUFFER_LIMIT {
+    if proxy.holding_limit() >= DEFAULT_BUFFER_LIMIT {
         route["# room"] =
             json!("One large read on top of what the filter holds must not end in a 413 or a 500.");
-        route["request_body_buffer_limit"] = json!(BODY_LIMIT.max(proxy.buffer_limit));
+        route["request_body_buffer_limit"] = json!(body_limit(proxy));
     }
 
     if !backend.headers_to_remove().is_empty() {
@@ -78,7 +93,7 @@ fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Res
 }
 
 /// The virtual host of the front hop.
-pub fn to_inner() -> Value {
+pub fn to_inner(proxy: &ProxySettings) -> Value {
     json!({
         "name": "front",
         "domains": ["*"],
@@ -98,7 +113,7 @@ pub fn to_inner() -> Value {
                 },
             },
             "# body": "A larger request is served, but never retried.",
-            "request_body_buffer_limit": BODY_LIMIT,
+            "request_body_buffer_limit": body_limit(proxy),
             "# call": "These tie the attempts of a call together.",
             "request_headers_to_add": CALL_HEADERS.map(|(name, format)| set_header(name, format)),
             "response_headers_to_remove": [header::RETRY],

@@ -94,6 +94,13 @@ impl ProxySettings {
         config
     }
 
+    /// The limit of the filter's listener and its HTTP/2 window: room for the largest request that
+    /// the filter holds, and one more read. On Envoy 1.36 a route's limit does not reach the filter.
+    pub fn holding_limit(&self) -> u32 {
+        let held = self.parsed_config().and_then(|config| config.max_request_size).unwrap_or(0);
+        (held as u64 + u64::from(self.buffer_limit)).min(i32::MAX as u64) as u32
+    }
+
     /// Whether the filter names replicas, so that Envoy must obey it.
     pub fn steers(&self) -> bool {
         self.parsed_config().is_some_and(|config| config.steers_replicas())
@@ -104,7 +111,7 @@ impl ProxySettings {
     }
 
     /// The configuration as the filter understands it. A bad one is for the filter to refuse.
-    pub(super) fn parsed_config(&self) -> Option<Config> {
+    pub(crate) fn parsed_config(&self) -> Option<Config> {
         Config::parse(self.config.to_string().as_bytes()).ok()
     }
 }

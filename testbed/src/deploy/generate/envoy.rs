@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tokenclock_core::config::Config;
+use tokenclock_core::config::{Config, show_size};
 
 use super::Source;
 use crate::deploy::check::envoy::plugin_configuration;
-use crate::deploy::envoy::{ProxySettings, Setup, bootstrap, document, files, module};
+use crate::deploy::envoy::{Backend, ProxySettings, Setup, bootstrap, document, files, module};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -25,7 +25,8 @@ pub struct Args {
 
 /// Writes the files that were asked for, and returns the bootstrap.
 pub fn run(args: &Args) -> Result<String> {
-    let mut proxy = args.source.load()?.settings(args.source.setup)?;
+    let deployment = args.source.load()?;
+    let mut proxy = deployment.settings(args.source.setup)?;
     let filter_file = args.filter_file.as_ref().map(std::path::absolute).transpose()?;
     if let Some(path) = &filter_file {
         // Envoy picks its parser by the name.
@@ -39,24 +40,59 @@ pub fn run(args: &Args) -> Result<String> {
     }
     let Some(path) = filter_file else { return Ok(titled(&proxy, bootstrap::bootstrap(&proxy)?)) };
     let bootstrap = bootstrap::reloadable(&proxy, &path)?;
-    warn_of_new_steering(&proxy, &path);
+    if let Some(earlier) = earlier_config(&path) {
+        if deployment.config["max_request_size"].is_null() {
+            keep_request_size(&mut proxy, &earlier);
+        }
+        for change in changes_to_bootstrap(&proxy, &earlier) {
+            eprintln!(
+                "warning: {change}, which also changes the bootstrap and so needs a restart. \
+                 Restart Envoy with the new one"
+            );
+        }
+    }
     files::replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
     Ok(titled(&proxy, bootstrap))
 }
 
-/// A running Envoy takes up the filter's file by itself, but not the bootstrap that goes with it.
-fn warn_of_new_steering(proxy: &ProxySettings, filter_file: &Path) {
-    let steered_before = || {
-        let file = crate::document::read(filter_file).ok()?;
-        let json = plugin_configuration(&file["resources"][0])?.ok()?;
-        Some(Config::parse(json.as_bytes()).ok()?.steers_replicas())
-    };
-    if proxy.steers() && steered_before() == Some(false) {
+/// The configuration that an Envoy may be running with.
+fn earlier_config(filter_file: &Path) -> Option<Config> {
+    let file = crate::document::read(filter_file).ok()?;
+    let json = plugin_configuration(&file["resources"][0])?.ok()?;
+    Config::parse(json.as_bytes()).ok()
+}
+
+/// A filter that holds more than the running Envoy has room for turns large requests into 413s. So
+/// a `max_request_size` that the user has not written never grows by a reload.
+fn keep_request_size(proxy: &mut ProxySettings, earlier: &Config) {
+    let size = proxy.parsed_config().and_then(|config| config.max_request_size);
+    if let Some(size) = size.filter(|size| Some(*size) > earlier.max_request_size) {
+        let kept = json!({ "max_request_size": earlier.max_request_size.map(show_size) });
+        document::extend(&mut proxy.config, kept);
         eprintln!(
-            "warning: routing.steer_replicas is now on, which also changes the bootstrap. \
-             Restart Envoy with the new one"
+            "warning: max_request_size stays as it was, since the running Envoy may have no room for \
+             more. Restart Envoy with the new bootstrap, and then write `max_request_size: {}`",
+            show_size(size)
         );
     }
+}
+
+/// A running Envoy takes up the filter's file by itself, but not the bootstrap that goes with it.
+fn changes_to_bootstrap(proxy: &ProxySettings, earlier: &Config) -> Vec<String> {
+    let Some(config) = proxy.parsed_config() else { return Vec::new() };
+    let new = proxy.backends.iter().filter(|it| earlier.backend_named(&it.name).is_none());
+    let mut changes: Vec<_> = new.map(|it| format!("backend {} is new", it.name)).collect();
+    if config.steers_replicas() && !earlier.steers_replicas() {
+        changes.push("routing.steer_replicas is now on".into());
+    }
+    if config.max_request_size > earlier.max_request_size {
+        changes.push("max_request_size has grown".into());
+    }
+    let hides_tenant = |it: &Backend| it.api_key_env.is_some() && it.remove_headers.is_none();
+    if config.tenant_header != earlier.tenant_header && proxy.backends.iter().any(hides_tenant) {
+        changes.push("admission.tenant_header has changed".into());
+    }
+    changes
 }
 
 fn titled(proxy: &ProxySettings, body: Value) -> String {

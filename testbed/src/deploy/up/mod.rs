@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 pub use options::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::deploy::envoy::{ProxySettings, RunningEnvoy, bootstrap, process};
+use crate::deploy::envoy::{ProxySettings, RunningEnvoy, bootstrap, process, removal};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -82,10 +82,20 @@ async fn reload(
         backends.sort_by(|a, b| a.name.cmp(&b.name));
         (backends, proxy.listen, proxy.admin, proxy.on_failure, proxy.buffer_limit)
     };
+    let is_new = |name: &&String| running.backends.iter().all(|known| known.name != **name);
+    if let Some(name) = proxy.backends.iter().map(|backend| &backend.name).find(is_new) {
+        bail!("backend {name} is new, which needs a restart");
+    }
     if envoy_part(proxy) != envoy_part(running) {
         bail!(
             "a change to how backends are reached, to `proxy` or to `buffer_limit` needs a restart"
         );
+    }
+    if proxy.holding_limit() > running.holding_limit() {
+        bail!("a larger `max_request_size` needs a restart");
+    }
+    if proxy.backends.iter().any(|it| removal::names(proxy, it) != removal::names(running, it)) {
+        bail!("a new `tenant_header` needs a restart, to be kept from backends with their own key");
     }
     if proxy.steers() && !running.steers() {
         bail!("turning `steer_replicas` on needs a restart");

@@ -44,6 +44,9 @@ pub struct Args {
     /// Sets deadlines.stall
     #[arg(long, value_name = "TIME")]
     stall: Option<String>,
+    /// Sets deadlines.response, for calls that do not stream
+    #[arg(long, value_name = "TIME")]
+    response: Option<String>,
     /// Sets deadlines.total
     #[arg(long, value_name = "TIME")]
     total: Option<String>,
@@ -157,9 +160,12 @@ impl Args {
                 set(&mut file, &["routing", list], json!(names))?;
             }
         }
-        for (key, time) in
-            [("first_token", &self.first_token), ("stall", &self.stall), ("total", &self.total)]
-        {
+        for (key, time) in [
+            ("first_token", &self.first_token),
+            ("stall", &self.stall),
+            ("response", &self.response),
+            ("total", &self.total),
+        ] {
             if let Some(time) = time {
                 set(&mut file, &["deadlines", key], json!(time))?;
             }
@@ -265,7 +271,9 @@ mod tests {
             "routing": { "fallback": ["hosted"], "max_slowdown": 3 },
             "deadlines": { "stall": "9s", "total": "1m" },
         });
-        let file = merged("up --prefer http://p --fallback http://f --stall 2s", file).unwrap();
+        let file =
+            merged("up --prefer http://p --fallback http://f --stall 2s --response 30s", file)
+                .unwrap();
         assert_eq!(
             file["backends"],
             json!({ "hosted": { "model": "m", "url": "http://f" }, "gpu": { "url": "http://p" } })
@@ -274,7 +282,7 @@ mod tests {
             file["routing"],
             json!({ "prefer": ["gpu"], "fallback": ["hosted"], "max_slowdown": 3 })
         );
-        assert_eq!(file["deadlines"], json!({ "stall": "2s", "total": "1m" }));
+        assert_eq!(file["deadlines"], json!({ "stall": "2s", "total": "1m", "response": "30s" }));
     }
 
     #[test]

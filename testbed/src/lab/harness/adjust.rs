@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{Pooling, Setup, Spec};
-use crate::deploy::envoy::bootstrap::{self as generator, FILTER, INNER};
+use crate::deploy::envoy::bootstrap::{self as generator, FILTER, INNER, UNKNOWN};
 use crate::deploy::envoy::document::extend;
 use crate::deploy::envoy::steering::{HIDING_FILTER, SESSION_FILTER};
-use crate::deploy::envoy::{Backend, clusters, http2};
+use crate::deploy::envoy::{Backend, clusters, http2, routes};
 
 const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
 const VIRTUAL_HOST: &str = "/route_config/virtual_hosts/0";
@@ -78,7 +78,10 @@ fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
         let cluster = cluster.with_context(|| format!("no backend is named {}", file.backend()))?;
         extend(cluster, file.cluster_keys());
     }
-    for cluster in clusters.iter_mut().filter(|cluster| cluster["name"] != INNER) {
+    if spec.setup == Setup::Bare {
+        clusters.retain(|cluster| cluster["name"] != UNKNOWN);
+    }
+    for cluster in clusters.iter_mut().filter(|it| it["name"] != INNER && it["name"] != UNKNOWN) {
         backend_reads(spec, cluster);
         extend(cluster, spec.tuning.cluster.clone());
     }
@@ -93,9 +96,17 @@ fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
     Ok(bootstrap)
 }
 
+/// A spec that keeps the default gets the generator's limit, which follows `max_request_size`.
+fn body_limit(spec: &Spec) -> u32 {
+    match spec.retry_body_limit {
+        routes::BODY_LIMIT => routes::body_limit(&spec.settings()),
+        own => own,
+    }
+}
+
 pub fn front_routes(spec: &Spec, virtual_host: &mut Value) {
     for route in items(&mut virtual_host["routes"]) {
-        route[BODY_LIMIT] = json!(spec.retry_body_limit);
+        route[BODY_LIMIT] = json!(body_limit(spec));
     }
 }
 
@@ -110,7 +121,7 @@ pub fn backend_routes(spec: &Spec, virtual_host: &mut Value) {
         if spec.setup == Setup::Bare {
             extend(route, json!({ "# room": null, BODY_LIMIT: null }));
         } else if let Some(limit) = route.get_mut(BODY_LIMIT) {
-            *limit = json!(spec.retry_body_limit.max(spec.buffer_limit));
+            *limit = json!(body_limit(spec).max(spec.buffer_limit));
         }
     }
 }

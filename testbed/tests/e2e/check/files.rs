@@ -19,13 +19,12 @@ async fn every_spelling_of_a_configuration_gives_the_same_settings() -> Result<(
     let manifest = format!("apiVersion: x/v1\nkind: WasmPlugin\nspec:\n  pluginConfig: {plain}\n");
     let utf16 =
         |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files: [(&str, Vec<u8>); 7] = [
+    let files: [(&str, Vec<u8>); 6] = [
         ("plain.json", plain.into()),
         ("mark.json", format!("\u{feff}{plain}\r\n").into()),
         ("wide.json", utf16(plain)),
         ("windows.yml", yaml.into()),
         ("wide", utf16(yaml)),
-        ("backends.yaml", with_url.into()),
         ("plugin.yaml", manifest.into()),
     ];
     let mut all = Vec::new();
@@ -36,6 +35,14 @@ async fn every_spelling_of_a_configuration_gives_the_same_settings() -> Result<(
     }
     assert_eq!(all[0]["rules"][0]["deadlines"]["stall"], "1s500ms");
     assert_eq!(all[0]["backends"]["a"]["max_concurrent"], 4);
+
+    // A file of backends differs only by what `generate` adds.
+    let mut expected = all.swap_remove(0);
+    expected["max_request_size"] = "32MiB".into();
+    expected["rules"][0]["retry"]["max_attempts"] = 3.into();
+    expected["rules"][0]["routing"]["when_observing"] = "preferred".into();
+    let settings = printed(check(folder.path(), "backends.yaml", with_url)?.arg("--json")).await?;
+    assert_eq!(serde_json::from_str::<Value>(&settings)?, expected);
     Ok(())
 }
 
@@ -174,7 +181,7 @@ async fn no_shipped_file_gets_a_warning() -> Result<()> {
     }
     let output = finished(command.current_dir(ROOT)).await?;
     assert_eq!(String::from_utf8(output.stderr)?, "");
-    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 14);
+    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 15);
     Ok(())
 }
 
@@ -249,7 +256,7 @@ The filter is on the listener tokenclock_inner, in the two-hops set-up.
 
 error[route-timeout]: Envoy's default route `timeout` is 15s, which cuts healthy calls that `total` allows 30s.
    at: route 1 of virtual host backends
-   at: route 2 of virtual host backends
+   at: route 3 of virtual host backends
   fix: Set `timeout: 0s`. The filter has the deadlines.
 
 1 error, 0 warnings.

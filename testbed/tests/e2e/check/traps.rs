@@ -370,12 +370,13 @@ fn headers_that_clients_could_set() {
 fn routes_to_backends() {
     let host = [INNER, MANAGER, HOST];
     let routes = two_hops().pointer(&host.concat()).unwrap()["routes"].clone();
-    let (to_b, rest) = (&routes[0], &routes[1]);
+    let (to_b, rest) = (&routes[0], &routes[2]);
     let by_header = json!({"match": {"prefix": "/"}, "route": {"cluster_header": "x-tokenclock-backend", "timeout": "0s"}});
     let health = json!({"match": {"path": "/health"}, "route": {"cluster": "a"}});
     let other_peoples = json!({"match": {"prefix": "/shop"}, "route": {"cluster": "shop"}});
     for (routes, expected) in [
         (json!([rest]), &["error[backend-route] Backend b has no route"][..]),
+        (json!([routes[1], rest]), &["error[backend-route] Backend b has no route"]),
         (json!([rest, to_b]), &["error[backend-route] earlier route 1"]),
         (
             json!([to_b]),
@@ -462,7 +463,7 @@ fn the_session_filter() {
     let empty = changed(empty, &[INNER, MANAGER, "/http_filters/2"], json!({"name": "session"}));
     let on = json!({"typed_per_filter_config": {"session": {"stateful_session": settings}}});
     let on_route = |route| changed(empty.clone(), &[INNER, MANAGER, HOST, route], on.clone());
-    assert_finds(&on_route("/routes/1"), &[]);
+    assert_finds(&on_route("/routes/2"), &[]);
     assert_finds(&on_route("/routes/0"), &["error[steering] no session filter"]);
 }
 

@@ -14,6 +14,9 @@ pub fn proxy(manifests: &Manifests) -> Value {
     let routes = Vec::from_iter(rules().map(|(index, rule)| route(index, rule)));
     let virtual_host = json!({"name": "llm", "domains": ["*"], "routes": routes});
     let mut listener = model::listener(vec![filter(manifests)], virtual_host, &manager(manifests));
+    // Envoy Gateway's default, unless a ClientTrafficPolicy has `enableEnvoyHeaders`.
+    let router = "/filter_chains/0/filters/0/typed_config/http_filters/1/typed_config";
+    listener.pointer_mut(router).unwrap()["suppress_envoy_headers"] = json!(true);
     listener["per_connection_buffer_limit_bytes"] =
         bytes(&manifests.spec("ClientTrafficPolicy")["connection"]["bufferLimit"], 32 << 10);
     for operation in patches(manifests).filter(|it| it["jsonPath"].is_null()) {

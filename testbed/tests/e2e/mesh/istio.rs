@@ -36,7 +36,11 @@ pub fn gateway(manifests: &Manifests) -> Value {
                 let before =
                     &patch["match"]["listener"]["filterChain"]["filter"]["subFilter"]["name"];
                 let position = filters.iter().position(|filter| filter["name"] == *before).unwrap();
-                filters.insert(position, discovered(manifests, &value["name"]));
+                let filter = match value["config_discovery"].is_null() {
+                    true => value.clone(),
+                    false => discovered(manifests, &value["name"]),
+                };
+                filters.insert(position, filter);
             }
             other => panic!("the stand-in does not know the patch {other:?}"),
         }

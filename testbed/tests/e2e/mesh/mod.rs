@@ -12,7 +12,7 @@ use tokenclock::envoy::{Envoy, Launch};
 
 use self::model::Manifests;
 use crate::install::{
-    assert_refused as assert_command_refused, clients, held_resets, printed, tokenclock,
+    assert_refused as assert_command_refused, clients, estate, held_resets, printed, tokenclock,
 };
 use crate::support::*;
 
@@ -28,6 +28,7 @@ fn backends_file(a: &Backend, b: &Backend) -> Value {
         },
         // Health would move traffic between the cases of a test.
         "routing": {"signals": []},
+        "admission": {"tenant_header": "x-tenant"},
         "deadlines": {"first_token": "2s", "stall": "1s", "total": "30s"},
         "rules": [{"name": "direct", "match": {"headers": {"x-use": "b"}}, "routing": {"prefer": ["b"], "fallback": []}}],
     })
@@ -126,9 +127,16 @@ async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<(
         assert_eq!(content(&reply).len(), 100_000);
     }
 
-    let to_b = Call::chat().header("x-use", "b").header("authorization", "Bearer mine");
+    let to_b = estate::call_with_internal_headers()
+        .header("x-use", "b")
+        .header("authorization", "Bearer mine");
     assert_served_by(&client.send(envoy.url(), &to_b).await, "b");
     assert_own_path_and_key(&b);
+    let mut passed = vec!["authorization", "x-own", "x-use"];
+    if args.starts_with("envoy-gateway") {
+        passed.insert(1, "x-forwarded-proto");
+    }
+    assert_eq!(estate::last_headers(&b), passed);
 
     a.play(Script::new().role().tokens(2, ms(1)).hang());
     assert_error_event(&client.send(envoy.url(), &Call::chat()).await, Outcome::StallTimeout);

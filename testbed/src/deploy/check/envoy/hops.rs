@@ -7,6 +7,7 @@ use tokenclock_core::wire::Operation;
 
 use super::node::Node;
 use super::proxies::{Kind, Proxies, Proxy};
+use crate::deploy::envoy::bootstrap::UNKNOWN;
 
 pub const WASM: &str = ".filters.http.wasm.v3.Wasm";
 /// Envoy's default for the buffer limits of listeners and clusters.
@@ -271,8 +272,11 @@ impl<'a> Site<'a> {
     /// On a shared gateway most routes are other people's. Where some name a backend, those are
     /// taken, with the routes for the same paths that serve whatever the filter does not route.
     fn routes_of_calls(&self) -> Vec<Route<'a>> {
-        let forwards =
-            |route: &Route| route.action().exists() && route.may_carry_calls(&self.config);
+        let forwards = |route: &Route| {
+            route.action().exists()
+                && route.may_carry_calls(&self.config)
+                && !route.action().at("cluster").is(UNKNOWN)
+        };
         let forwarding: Vec<_> = self.hop.routes().filter(forwards).collect();
         let named: Vec<_> =
             forwarding.iter().filter(|it| it.names_a_backend(&self.config)).collect();

@@ -92,7 +92,7 @@ fn hold_headers(mesh: &Mesh) -> Value {
     let resets = patch(json!({
         "op": "add",
         "path": "/default_filter_chain/filters/0/typed_config/local_reply_config",
-        "value": held_resets::local_reply_config(&mesh.proxy),
+        "value": held_resets::local_reply_config(&mesh.proxy, held_resets::Headers::InRequest),
     }));
     let spec = json!({ "targetRef": gateway_ref(mesh), "type": "JSONPatch", "jsonPatches": [hold, resets] });
     let comment = "Lets the filter hold headers, which the extension policy cannot. It needs \
@@ -102,7 +102,7 @@ fn hold_headers(mesh: &Mesh) -> Value {
 
 fn client_limits(mesh: &Mesh) -> Value {
     // Never below the filter's limit, nor below HTTP/2's smallest window.
-    let limit = format!("{}Ki", mesh.proxy.buffer_limit.div_ceil(1 << 10).max(64));
+    let limit = format!("{}Ki", mesh.proxy.holding_limit().div_ceil(1 << 10).max(64));
     let settings = json!({
         "connection": { "bufferLimit": limit },
         "http2": {

@@ -1,20 +1,32 @@
 //! The routes, and how the Gateway reaches each backend.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
 use super::own;
+use crate::deploy::envoy::removal;
 use crate::deploy::generate::mesh::{Mesh, Service, Upstream, present};
 
 /// The Gateway API's limit for one HTTPRoute.
 const MAX_RULES: usize = 16;
+/// And for the headers that one rule removes.
+const MAX_REMOVED: usize = 16;
+/// A rule removes headers only by their whole names, so a `*` stands for those of these that fit it.
+const KNOWN_HEADERS: [&str; 6] = [
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-envoy-external-address",
+    header::BACKEND,
+    header::BUDGET,
+    header::CLASS,
+];
 
 pub fn resources(mesh: &Mesh) -> Result<Vec<Value>> {
     ensure!(mesh.upstreams.len() <= MAX_RULES, "an HTTPRoute holds at most {MAX_RULES} backends");
-    let mut resources = vec![routes(mesh)];
+    let mut resources = vec![routes(mesh)?];
     let mut foreign: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for upstream in &mesh.upstreams {
         match plain_service(upstream) {
@@ -45,16 +57,16 @@ fn backend_ref(upstream: &Upstream) -> Value {
     json!({ "group": "gateway.envoyproxy.io", "kind": "Backend", "name": upstream.id })
 }
 
-fn routes(mesh: &Mesh) -> Value {
+fn routes(mesh: &Mesh) -> Result<Value> {
     let name = &mesh.settings.name;
-    let rules: Vec<_> = mesh.upstreams.iter().map(rule).collect();
+    let rules = mesh.upstreams.iter().map(|it| rule(mesh, it)).collect::<Result<Vec<_>>>()?;
     let spec = json!({ "parentRefs": [{ "name": name }], "rules": rules });
     let comment = "The filter names its choice in a header. The last rule also serves what it does \
                    not route. Timeouts are off: the filter has the deadlines.";
-    mesh.resource("gateway.networking.k8s.io/v1 HTTPRoute", name, comment, spec)
+    Ok(mesh.resource("gateway.networking.k8s.io/v1 HTTPRoute", name, comment, spec))
 }
 
-fn rule(upstream: &Upstream) -> Value {
+fn rule(mesh: &Mesh, upstream: &Upstream) -> Result<Value> {
     let chosen = (!upstream.is_default)
         .then(|| json!([{ "name": header::BACKEND, "value": upstream.backend.name }]));
     let target = match plain_service(upstream) {
@@ -63,15 +75,46 @@ fn rule(upstream: &Upstream) -> Value {
         }
         None => backend_ref(upstream),
     };
-    present(json!({
+    Ok(present(json!({
         "matches": [present(json!({ "path": { "type": "PathPrefix", "value": "/" }, "headers": chosen }))],
         "backendRefs": [target],
         "timeouts": { "request": "0s" },
-        "filters": filters(upstream),
-    }))
+        "filters": filters(mesh, upstream)?,
+    })))
 }
 
-fn filters(upstream: &Upstream) -> Vec<Value> {
+/// The client's credentials and the backend's `remove_headers`, but for those that are set.
+fn removed_headers(mesh: &Mesh, upstream: &Upstream) -> Result<BTreeSet<String>> {
+    let backend = &upstream.backend.name;
+    let (set, credentials) = upstream.headers();
+    let mut removed: BTreeSet<_> = credentials.into_iter().map(String::from).collect();
+    for name in removal::names(&mesh.proxy, &upstream.backend) {
+        if !name.ends_with('*') {
+            removed.insert(name);
+            continue;
+        }
+        let known = KNOWN_HEADERS.into_iter().filter(|known| removal::covers(&name, known));
+        let known: Vec<_> = known.map(String::from).collect();
+        ensure!(
+            !known.is_empty(),
+            "backends.{backend}.remove_headers: Envoy Gateway needs whole names, not `{name}`"
+        );
+        removed.extend(known);
+    }
+    removed.retain(|name| !set.contains_key(name));
+    if upstream.backend.remove_headers.is_none() && removed.len() > MAX_REMOVED {
+        // Of the defaults, this one tells the least.
+        removed.remove(header::CLASS);
+    }
+    ensure!(
+        removed.len() <= MAX_REMOVED,
+        "backends.{backend}.remove_headers: an HTTPRoute removes at most {MAX_REMOVED} headers, \
+         the client's credentials included"
+    );
+    Ok(removed)
+}
+
+fn filters(mesh: &Mesh, upstream: &Upstream) -> Result<Vec<Value>> {
     let mut filters = Vec::new();
     let address = &upstream.address;
     let prefix = |prefix| json!({ "type": "ReplacePrefixMatch", "replacePrefixMatch": prefix });
@@ -82,8 +125,8 @@ fn filters(upstream: &Upstream) -> Vec<Value> {
     if rewrite != json!({}) {
         filters.push(json!({ "type": "URLRewrite", "urlRewrite": rewrite }));
     }
-    let (set, remove) = upstream.headers();
-    if !set.is_empty() {
+    let (set, remove) = (upstream.headers().0, removed_headers(mesh, upstream)?);
+    if !set.is_empty() || !remove.is_empty() {
         let set: Vec<_> =
             set.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
         filters.push(json!({
@@ -93,7 +136,7 @@ fn filters(upstream: &Upstream) -> Vec<Value> {
             "requestHeaderModifier": present(json!({ "set": set, "remove": remove })),
         }));
     }
-    filters
+    Ok(filters)
 }
 
 fn backend(mesh: &Mesh, upstream: &Upstream) -> Value {

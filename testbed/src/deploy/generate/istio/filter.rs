@@ -8,7 +8,9 @@ use tokenclock_core::names::header;
 use super::{labels, sidecars, traffic};
 use crate::deploy::envoy::bootstrap::{self, FILTER};
 use crate::deploy::envoy::document::extend;
-use crate::deploy::envoy::{OnFailure, Setup, clusters, held_resets, inner_hop, listeners};
+use crate::deploy::envoy::{
+    OnFailure, Setup, clusters, held_resets, inner_hop, listeners, removal,
+};
 use crate::deploy::generate::mesh::{Mesh, present};
 
 pub const ENVOY_FILTER: &str = "networking.istio.io/v1alpha3 EnvoyFilter";
@@ -57,31 +59,40 @@ pub fn held(mesh: &Mesh) -> Value {
             "type_urls": [filter["typed_config"]["@type"]],
         },
     });
-    let patches = json!([
-        { "applyTo": "EXTENSION_CONFIG", "patch": { "operation": "ADD", "value": filter } },
-        {
+    let before_router = |filter: Value| {
+        json!({
             "applyTo": "HTTP_FILTER",
             "match": { "context": "GATEWAY", "listener": { "filterChain": { "filter": router } } },
-            "patch": { "operation": "INSERT_BEFORE", "value": discovered },
-        },
-    ]);
+            "patch": { "operation": "INSERT_BEFORE", "value": filter },
+        })
+    };
+    let mut patches = vec![
+        json!({ "applyTo": "EXTENSION_CONFIG", "patch": { "operation": "ADD", "value": filter } }),
+        before_router(discovered),
+    ];
+    patches.extend(
+        removal::saves_headers(&mesh.proxy).then(removal::saving_filter).map(before_router),
+    );
     let comment = "The filter. Only an EnvoyFilter can set allow_on_headers_stop_iteration.";
-    on_gateway(mesh, &mesh.settings.name, comment, patches)
+    on_gateway(mesh, &mesh.settings.name, comment, patches.into())
 }
 
 pub fn proxy_settings(mesh: &Mesh) -> Value {
     let proxy = &mesh.proxy;
-    let limit = json!({ "per_connection_buffer_limit_bytes": proxy.buffer_limit });
+    let limit = json!({ "per_connection_buffer_limit_bytes": proxy.holding_limit() });
     let in_manager = json!({ "listener": { "filterChain": { "filter": { "name": MANAGER } } } });
     let mut patches = vec![
         merge("LISTENER", json!({}), limit),
         merge("NETWORK_FILTER", in_manager, manager(mesh)),
     ];
     let mut patched = BTreeSet::new();
-    for upstream in &mesh.upstreams {
+    // Backends that are one Service share a cluster, which goes by the one that removes the most.
+    let mut upstreams = Vec::from_iter(&mesh.upstreams);
+    upstreams.sort_by_key(|it| std::cmp::Reverse(removal::names(proxy, &it.backend).len()));
+    for upstream in upstreams {
         let name = traffic::cluster_name(upstream);
         if patched.insert(name.clone()) {
-            let reads = clusters::connection(&upstream.backend, &upstream.address);
+            let reads = clusters::connection(proxy, &upstream.backend, &upstream.address);
             patches.push(merge("CLUSTER", json!({ "cluster": { "name": name } }), reads));
         }
     }
@@ -91,7 +102,7 @@ pub fn proxy_settings(mesh: &Mesh) -> Value {
 
 fn manager(mesh: &Mesh) -> Value {
     let proxy = &mesh.proxy;
-    let mut fields = listeners::stream_limits(proxy);
+    let mut fields = listeners::stream_limits(proxy, proxy.holding_limit());
     extend(&mut fields, listeners::prompt_close());
     extend(&mut fields, listeners::http1_clients());
     extend(&mut fields, held_resets::local_replies(proxy));

@@ -88,7 +88,7 @@ fn body_limit(mesh: &Mesh, name: &str, host: &str) -> Value {
         "match": { "context": "SIDECAR_OUTBOUND", "routeConfiguration": { "vhost": virtual_host } },
         "patch": {
             "operation": "MERGE",
-            "value": { "request_body_buffer_limit": routes::BODY_LIMIT },
+            "value": { "request_body_buffer_limit": routes::body_limit(&mesh.proxy) },
         },
     });
     let comment = "Without this a sidecar cannot retry a request over 1 MiB. It is in the root \

@@ -3,10 +3,11 @@
 use indicatif::HumanBytes;
 
 use super::clusters::{http2, place};
-use crate::deploy::check::envoy::hops::{DEFAULT_BUFFER, Route, Site};
+use crate::deploy::check::envoy::hops::{DEFAULT_BUFFER, Hop, Route, Site};
 use crate::deploy::check::envoy::node::Node;
 use crate::deploy::check::envoy::{Report, Severity};
 use crate::deploy::envoy::clusters::MANY;
+use crate::deploy::envoy::routes::BODY_LIMIT;
 
 const BUFFER: &str = "buffer-limit";
 const DEFAULT_WINDOW: u64 = 16 << 20;
@@ -15,15 +16,68 @@ const PAUSES_FROM: u64 = 256 << 10;
 const DEFAULT_STREAMS: u64 = 1024;
 const DEFAULT_RETRIES: u64 = 3;
 
-pub fn listener_buffer(site: &Site, report: &mut Report) {
-    let (hop, assumed) = (site.hop, site.config.buffer_limit as u64);
-    let window = "http2_protocol_options.initial_stream_window_size";
+const WINDOW: &str = "http2_protocol_options.initial_stream_window_size";
+
+/// The keys that limit a stream's buffer, for each protocol that the listener speaks.
+fn stream_buffers(hop: Hop) -> Vec<(&'static str, u64)> {
     let limits = [
         ("HTTP2", "per_connection_buffer_limit_bytes", hop.buffer_limit()),
-        ("HTTP1", window, hop.manager.at(window).number().unwrap_or(DEFAULT_WINDOW)),
+        ("HTTP1", WINDOW, hop.manager.at(WINDOW).number().unwrap_or(DEFAULT_WINDOW)),
     ];
-    for (unless_codec, key, limit) in limits {
-        if limit < assumed && !hop.manager.at("codec_type").is(unless_codec) {
+    let spoken = limits.into_iter().filter(|(unless, ..)| !hop.manager.at("codec_type").is(unless));
+    spoken.map(|(_, key, limit)| (key, limit)).collect()
+}
+
+fn route_buffer(route: Route) -> Option<u64> {
+    let keys = ["request_body_buffer_limit", "per_request_buffer_limit_bytes"];
+    let mut set = route.levels().into_iter().flat_map(|level| keys.map(|key| level.at(key)));
+    set.find_map(Node::number)
+}
+
+pub fn held_request(site: &Site, report: &mut Report) {
+    let Some(held) = site.config.max_request_size.map(|size| size as u64) else { return };
+    let room = held + site.config.buffer_limit as u64;
+    let below = |key: &str, limit| {
+        format!(
+            "`{key}` is {}, below the filter's `max_request_size` of {}.",
+            size(limit),
+            size(held)
+        )
+    };
+    let fix = || format!("Set it to {room}, or lower `max_request_size`.");
+    let mut buffers = stream_buffers(site.hop);
+    let mut ways_in = site.fronts.iter().flat_map(|front| front.clusters()).peekable();
+    if ways_in.peek().is_some() && ways_in.all(|cluster| http2(cluster).is_some()) {
+        buffers.retain(|(key, _)| *key == WINDOW);
+    }
+    buffers.retain(|(_, limit)| *limit < held);
+
+    let mut routes_have_room = true;
+    for &route in &site.routes {
+        let limit = route_buffer(route);
+        routes_have_room &= limit >= Some(held);
+        if let Some(limit) = limit.filter(|limit| *limit < held) {
+            let problem =
+                below("request_body_buffer_limit", limit) + " A larger request can get a 413.";
+            report.at(BUFFER, route.place()).error(problem, fix());
+        }
+    }
+    let (severity, harm) = match routes_have_room {
+        true => (
+            Severity::Warning,
+            " On Envoy 1.36, where a route's limit does not reach the filter, a larger request gets a 413.",
+        ),
+        false => (Severity::Error, " A larger request gets a 413 while it is held."),
+    };
+    for (key, limit) in buffers {
+        report.at(BUFFER, site.hop.place()).add(severity, below(key, limit) + harm, fix());
+    }
+}
+
+pub fn listener_buffer(site: &Site, report: &mut Report) {
+    let (hop, assumed) = (site.hop, site.config.buffer_limit as u64);
+    for (key, limit) in stream_buffers(hop) {
+        if limit < assumed {
             report.at(BUFFER, hop.place()).error(
                 format!(
                     "`{key}` is {}, below the filter's `buffer_limit` of {}. Large prompts get a \
@@ -74,13 +128,15 @@ pub fn backend_reads(site: &Site, report: &mut Report) {
 
 pub fn retried_body(site: &Site, report: &mut Report) {
     for front in site.fronts.iter().filter(|_| site.config.has_front_hop()) {
-        let keys = ["request_body_buffer_limit", "per_request_buffer_limit_bytes"];
-        let set = front.levels().into_iter().flat_map(|level| keys.map(|key| level.at(key)));
-        let limit = set.filter_map(Node::number).next().unwrap_or(front.hop.buffer_limit());
-        if limit <= DEFAULT_BUFFER {
+        let limit = route_buffer(*front).unwrap_or(front.hop.buffer_limit());
+        let held = site.config.max_request_size.unwrap_or(0) as u64;
+        if limit <= DEFAULT_BUFFER || limit < held {
             report.at(BUFFER, front.place()).warning(
                 format!("A request over {} silently loses its retries.", size(limit)),
-                "Set `request_body_buffer_limit: 33554432` on the front route.",
+                format!(
+                    "Set `request_body_buffer_limit: {}` on the front route.",
+                    held.max(BODY_LIMIT.into())
+                ),
             );
         }
     }

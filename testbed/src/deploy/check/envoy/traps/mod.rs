@@ -15,7 +15,7 @@ pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 19] = [
+pub const ALL: [fn(&Site, &mut Report); 20] = [
     filters::settings,
     filters::hold_option,
     filters::order,
@@ -25,6 +25,7 @@ pub const ALL: [fn(&Site, &mut Report); 19] = [
     retries::behind_the_filter,
     inner_hop::shared_connection,
     limits::listener_buffer,
+    limits::held_request,
     limits::backend_reads,
     limits::retried_body,
     limits::circuit_breakers,
