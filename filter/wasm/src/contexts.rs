@@ -54,9 +54,7 @@ impl<H: Host> Root<H> {
     }
 
     pub fn queue_ready(&self, queue: u32) {
-        if let Some(job) = self.jobs.take_next(queue) {
-            job.run();
-        }
+        self.jobs.take_message(queue);
     }
 
     pub fn new_stream(&self, id: u32) -> Http<H> {

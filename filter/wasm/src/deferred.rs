@@ -1,7 +1,8 @@
 //! Work that must come right after the current callback, not inside it.
 //!
 //! Envoy offers one way back in without a timer: a message on a shared queue. The work stays here,
-//! and each piece has one message that wakes the VM for it.
+//! and each piece has one message that wakes the VM for it. Other workers ring the VM by the same
+//! queue, with a message that has no work.
 
 use core::cell::RefCell;
 use std::collections::VecDeque;
@@ -32,6 +33,11 @@ impl<H: Host, T> Deferred<H, T> {
             pending.work.push_back((root, work));
             pending.send_message(root)
         });
+    }
+
+    /// The number by which other workers ring this VM. The current context must be as for `post`.
+    pub fn bell(&self, root: u32) -> Option<u32> {
+        self.with(|pending| pending.open_queue(root))
     }
 
     /// For a message that has come. It gives one piece of work only, since the next may depend on
@@ -80,6 +86,11 @@ struct Queue {
 
 impl<H: Host, T> Pending<H, T> {
     fn send_message(&mut self, root: u32) -> Option<()> {
+        let queue = self.open_queue(root)?;
+        self.host.enqueue(queue).then_some(())
+    }
+
+    fn open_queue(&mut self, root: u32) -> Option<u32> {
         let host = &self.host;
         if self.queue.is_none() {
             let number = || Namespace::new(Rc::new(host.clone()), "").next_number("queues");
@@ -88,6 +99,6 @@ impl<H: Host, T> Pending<H, T> {
             while host.dequeue(id) {}
             self.queue = Some(Queue { id, root });
         }
-        host.enqueue(self.queue?.id).then_some(())
+        Some(self.queue?.id)
     }
 }

@@ -8,6 +8,7 @@
 #![cfg(any(target_arch = "wasm32", test))]
 #![deny(unsafe_code)]
 
+mod bell;
 #[cfg(target_arch = "wasm32")]
 mod callbacks;
 mod claim;

@@ -9,10 +9,11 @@ use hashbrown::HashMap;
 use tokenclock_core::call::route_by_state;
 use tokenclock_core::client::{Change, strip_mark};
 use tokenclock_core::config::Config;
-use tokenclock_core::guard::{Guard, status_reply};
+use tokenclock_core::guard::{Guard, models_reply, status_reply};
 use tokenclock_core::names::header;
 use tokenclock_core::time::Instant;
 
+use crate::bell::Listeners;
 use crate::claim;
 use crate::deferred::Deferred;
 use crate::host::{Flow, Host, Piece, Property, Side};
@@ -35,24 +36,50 @@ const SOON: Duration = Duration::from_millis(1);
 pub enum Role {
     /// Not an LLM call.
     Passing,
-    /// A request for the status path.
+    /// A request for the status path or the list of models.
     Answered,
     Guarded,
     /// An earlier copy of the filter guards it.
     Claimed,
 }
 
-pub type Jobs<H> = Deferred<H, Job<H>>;
+/// What all workers of a VM share. Clones are the same.
+#[derive(Clone)]
+pub struct Jobs<H> {
+    deferred: Deferred<H, Job<H>>,
+    workers: Listeners<RefCell<Worker<H>>>,
+}
+
+impl<H: Host> Jobs<H> {
+    pub fn new(host: H) -> Self {
+        Self { deferred: Deferred::new(host), workers: Listeners::new() }
+    }
+
+    /// A message has come: for a deferred task, or else from another VM that has freed a slot.
+    pub fn take_message(&self, queue: u32) {
+        match self.deferred.take_next(queue) {
+            Some(job) => job.run(),
+            None => {
+                let workers = self.workers.all();
+                workers.iter().flat_map(|it| it.try_borrow_mut()).for_each(|mut it| it.hear_bell());
+            }
+        }
+    }
+
+    pub fn forget_root(&self, root: u32) {
+        self.deferred.forget_root(root);
+    }
+}
 
 /// A stream's deferred task.
-pub struct Job<H> {
+struct Job<H> {
     worker: Weak<RefCell<Worker<H>>>,
     stream: u32,
     task: Task,
 }
 
 impl<H: Host> Job<H> {
-    pub fn run(self) {
+    fn run(self) {
         if let Some(worker) = self.worker.upgrade()
             && let Ok(mut worker) = worker.try_borrow_mut()
         {
@@ -89,7 +116,8 @@ impl<H: Host> Worker<H> {
         if !warnings.is_empty() {
             guard.warn_once("settings", |_| warnings.join("; "));
         }
-        Rc::new_cyclic(|this| {
+        let workers = jobs.workers.clone();
+        let worker = Rc::new_cyclic(|this| {
             RefCell::new(Self {
                 root,
                 this: this.clone(),
@@ -101,7 +129,9 @@ impl<H: Host> Worker<H> {
                 tick_due: None,
                 tick_expected: None,
             })
-        })
+        });
+        workers.add(&worker);
+        worker
     }
 
     /// The request's headers have come.
@@ -119,7 +149,8 @@ impl<H: Host> Worker<H> {
                 env.host.change_header(Side::Request, &Change::Remove(name));
             }
         }
-        if let Some(reply) = status_reply(&mut env.guard, env.now, &headers) {
+        let status = status_reply(&mut env.guard, env.now, &headers);
+        if let Some(reply) = status.or_else(|| models_reply(&env.guard.config, &headers)) {
             env.host.send_reply(&reply);
             return (Role::Answered, Flow::Pause);
         }
@@ -172,11 +203,22 @@ impl<H: Host> Worker<H> {
 
     pub fn tick(&mut self) {
         self.read_clock();
+        if self.env.guard.has_waiters() {
+            self.env.guard.set_bell(self.env.now, self.jobs.deferred.bell(self.root));
+        }
         let mut actions_left = MOST_ACTIONS;
         self.revisit_streams(&mut actions_left);
         self.watch_uploads(&mut actions_left);
         self.wake_streams(&mut actions_left);
         self.tick_at(self.next_wake());
+    }
+
+    fn hear_bell(&mut self) {
+        if self.env.guard.has_waiters() && self.env.host.enter(self.root) {
+            self.read_clock();
+            self.env.guard.hear_bell(self.env.now);
+            self.tick_in_time();
+        }
     }
 
     pub fn retire(&mut self) {
@@ -229,7 +271,9 @@ impl<H: Host> Worker<H> {
             Followup::LookAgain => self.revisits.push_back((self.env.now + LOOK_AGAIN, stream)),
             Followup::Defer(tasks) => {
                 for &task in tasks.in_order() {
-                    self.jobs.post(self.root, Job { worker: self.this.clone(), stream, task });
+                    self.jobs
+                        .deferred
+                        .post(self.root, Job { worker: self.this.clone(), stream, task });
                 }
             }
         }

@@ -30,6 +30,8 @@ pub struct Head {
     pub exhausted_for: Option<Duration>,
     /// The backend sent `x-should-retry: false`.
     pub declines_retry: bool,
+    /// It has refused a key that the proxy supplied.
+    pub refuses_key: bool,
     pub has_length: bool,
     /// It is plain JSON with the status 200, in which some gateways report an error.
     pub may_hide_error: bool,
@@ -95,7 +97,7 @@ pub struct Answer {
 }
 
 /// `unix_ms` is the wall clock, against which dates are read.
-pub fn read_head(headers: &Headers, status: u16, unix_ms: u64) -> Head {
+pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, has_own_key: bool) -> Head {
     let limited = headers.0.iter().any(|(name, _)| throttle::is_rate_limit_header(name));
     let exhausted_for = if limited { throttle::exhausted_for(headers, unix_ms) } else { None };
     let retry_after = match status {
@@ -107,6 +109,7 @@ pub fn read_head(headers: &Headers, status: u16, unix_ms: u64) -> Head {
         retry_after,
         exhausted_for,
         declines_retry: headers.text(header::SHOULD_RETRY) == Some("false"),
+        refuses_key: has_own_key && matches!(status, 401 | 402),
         has_length: headers.get("content-length").is_some(),
         may_hide_error: status == 200
             && headers.get("content-encoding").is_none()
@@ -203,6 +206,7 @@ impl Answer {
     /// having ended early.
     pub fn fault(&self) -> Option<Fault> {
         match &self.error_body {
+            Some(_) if self.head.refuses_key => Some(Fault::Upstream(Cause::KeyRejected)),
             Some(_) if self.head.status < 400 => Some(Fault::Upstream(Cause::Rejected)),
             Some(body) => Some(classify_error(self.head.status, body).into()),
             // Any other success, such as 202, is not an LLM's answer, and is not for the filter to judge.

@@ -12,7 +12,7 @@ use crate::time::Instant;
 pub enum Deadline {
     /// `total`, from the call's first arrival.
     Total,
-    /// A waiter's next look at its choices, and at `queue` or `model_load`.
+    /// The end of a waiter's back-off, `queue` or `model_load`.
     Look,
     /// `upload`, from the last bytes of a request that is not whole yet.
     Upload,
@@ -20,6 +20,8 @@ pub enum Deadline {
     IdleSlot,
     /// `first_token`, from dispatch, or from the request's last byte if that came later.
     FirstToken,
+    /// `response`, from the same moment, for an answer in one piece.
+    Response,
     /// `stall` or `tool_call_stall`, from the last progress.
     Stall,
     /// The end of a `rate_window`. The first starts at the first token.

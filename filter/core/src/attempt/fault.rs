@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::names::{Cause, Outcome};
+use crate::names::{Cause, Class, Outcome};
 use crate::policy::retry::Cure;
 use crate::wire::ErrorKind;
 
@@ -12,10 +12,17 @@ pub enum Fault {
     /// Says which of the filter's own headers is malformed, and how.
     InvalidHeader(String),
     UploadTimeout(Duration),
+    /// With the most that could have been held.
+    RequestTooLarge(usize),
+    /// With the call's API and class.
+    NoBackend(&'static str, Class),
     QueueFull,
+    /// Its place in a full queue has gone to a tenant that had less of it.
+    PushedOut,
     QueueTimeout(Duration),
     ModelLoadTimeout(Duration),
     FirstTokenTimeout(Duration),
+    ResponseTimeout(Duration),
     /// With `reader_may_be_slow`, here and below, it may be the client that holds the stream up.
     StallTimeout {
         limit: Duration,
@@ -51,7 +58,10 @@ impl Fault {
         match self {
             Self::InvalidHeader(_) => Outcome::InvalidHeader,
             Self::UploadTimeout(_) => Outcome::UploadTimeout,
-            Self::QueueFull => Outcome::QueueFull,
+            Self::RequestTooLarge(_) => Outcome::RequestTooLarge,
+            Self::NoBackend(..) => Outcome::NoBackend,
+            Self::ResponseTimeout(_) => Outcome::ResponseTimeout,
+            Self::QueueFull | Self::PushedOut => Outcome::QueueFull,
             Self::QueueTimeout(_) => Outcome::QueueTimeout,
             Self::ModelLoadTimeout(_) => Outcome::ModelLoadTimeout,
             Self::FirstTokenTimeout(_) => Outcome::FirstTokenTimeout,
@@ -82,13 +92,19 @@ impl Fault {
         match self {
             Self::InvalidHeader(_)
             | Self::UploadTimeout(_)
+            | Self::RequestTooLarge(_)
             | Self::Upstream(Cause::ContextLength | Cause::Rejected) => Side::Client,
-            Self::QueueFull | Self::QueueTimeout(_) | Self::Upstream(Cause::Proxy) => Side::Proxy,
+            Self::NoBackend(..)
+            | Self::QueueFull
+            | Self::PushedOut
+            | Self::QueueTimeout(_)
+            | Self::Upstream(Cause::Proxy) => Side::Proxy,
             _ if self.reader_may_be_slow() => Side::Nobody,
             Self::ModelLoadTimeout(_)
             | Self::Upstream(Cause::Loading)
             | Self::TotalTimeout { backend_silent: false, .. } => Side::Nobody,
             Self::FirstTokenTimeout(_)
+            | Self::ResponseTimeout(_)
             | Self::StallTimeout { .. }
             | Self::SlowStream { .. }
             | Self::TotalTimeout { backend_silent: true, .. }
@@ -105,7 +121,8 @@ impl Fault {
 
     pub fn cure(&self) -> Cure {
         match self {
-            Self::FirstTokenTimeout(_) => Cure::FasterBackend,
+            Self::FirstTokenTimeout(_) | Self::ResponseTimeout(_) => Cure::FasterBackend,
+            Self::Upstream(Cause::KeyRejected) => Cure::OtherKey,
             Self::Upstream(Cause::ContextLength) => Cure::OtherModel,
             Self::Upstream(Cause::Loading) => Cure::LoadedModel,
             Self::TotalTimeout { .. } => Cure::None,

@@ -24,7 +24,7 @@ use super::waiting::{Turn, Waiting, Waits, model_due};
 use crate::config::{BackendId, Rule};
 use crate::fleet::{Place, Seat, Upstream};
 use crate::headers::Headers;
-use crate::names::{Choice, Outcome, ReplicaChoice};
+use crate::names::{Choice, Outcome, ReplicaChoice, Task};
 use crate::store::ledger::Slot;
 use crate::time::{Instant, to_ms};
 
@@ -144,17 +144,24 @@ impl Attempt {
         })
     }
 
-    /// In place of [`Self::admit`]: goes at once where Envoy's route sends it, slot or not.
-    pub fn pass_through(&mut self, cx: &mut Context<'_>) -> Forecast {
-        let (choices, route) = (placement::choices(cx), placement::envoy_route(cx));
-        let candidates = &choices.plan.candidates;
+    /// In place of [`Self::admit`]: goes at once, slot or not. It goes where Envoy's route sends it, or
+    /// `as_preferred` where it would if all its backends were healthy.
+    pub fn pass_through(&mut self, cx: &mut Context<'_>, as_preferred: bool) -> Forecast {
+        let choices = placement::choices(cx);
+        let preferred = if as_preferred { placement::as_if_healthy(cx, &choices) } else { None };
+        let route = preferred.unwrap_or_else(|| placement::envoy_route(cx));
         let claim = placement::claim(cx, self.id, &choices);
-        let (slot, would_get) = cx.fleet.impose(cx.now, &claim, route);
-        let best = would_get.or(candidates.first().map(|candidate| candidate.id));
+        let (mut slot, would_get) = cx.fleet.impose(cx.now, &claim, route);
+        let best = would_get.or(choices.plan.candidates.first().map(|candidate| candidate.id));
         let would_route_to = if cx.request.destinations().are_routed() { best } else { None };
         let signal = would_route_to.and_then(|id| placement::reason(cx, &choices, id).signal);
-        let reason = Reason { choice: Choice::EnvoyRoute, signal, moved: false };
-        let seat = Seat::unsteered(ReplicaChoice::Envoy);
+        let choice = if preferred.is_some() { Choice::Preferred } else { Choice::EnvoyRoute };
+        let mut seat = Seat::unsteered(ReplicaChoice::Envoy);
+        if let Some(maker) = placement::maker(cx, &choices).filter(|_| preferred.is_some()) {
+            seat = Seat { replica: Some(maker), choice: ReplicaChoice::State };
+            slot = cx.fleet.move_slot(cx.now, slot, seat.replica);
+        }
+        let reason = Reason { choice, signal, moved: false };
         self.dispatch(cx, placement::place(cx, route, slot, seat, reason), None);
         Forecast { would_queue: would_get.is_none(), would_route_to }
     }
@@ -162,6 +169,16 @@ impl Attempt {
     /// The slot that it has waited for has come.
     pub fn take_slot(&mut self, cx: &mut Context<'_>, slot: Slot) -> Option<Event> {
         self.take_turn(cx, |waiting, cx| waiting.take_slot(cx, slot))
+    }
+
+    /// It heads a line of waiters, and looks for all of them whether their choices have changed.
+    pub fn look(&mut self, cx: &mut Context<'_>) -> Option<Event> {
+        self.take_turn(cx, Waiting::look)
+    }
+
+    /// It has lost its place in the queue.
+    pub fn give_way(&mut self, cx: &mut Context<'_>) -> Option<Event> {
+        self.take_turn(cx, |_, _| Turn::GiveUp(Fault::PushedOut))
     }
 
     fn take_turn(
@@ -185,7 +202,8 @@ impl Attempt {
 
     fn dispatch(&mut self, cx: &mut Context<'_>, placement: Placement, probe: Option<Place>) {
         let mut reporter = Reporter::new(cx, placement, probe);
-        if self.outcome.is_some() {
+        // A server may count tokens badly or not at all, and still answer well.
+        if self.outcome.is_some() || cx.request.head().endpoint.task == Task::TokenCount {
             reporter.mute();
         }
         reporter.announce(cx);
@@ -224,7 +242,13 @@ impl Attempt {
     ) {
         if let State::Running(run) = &mut self.state {
             let unix_ms = cx.request.start_unix_ms() + to_ms(cx.now - self.arrived) as u64;
-            let head = answer::read_head(headers, status, unix_ms);
+            let backend = cx.fleet.backend(run.placement().backend);
+            let head = answer::read_head(
+                headers,
+                status,
+                unix_ms,
+                backend.is_some_and(|it| it.settings().own_key),
+            );
             let answer = Answer::new(cx.now, cx.request, headers, head, buffer_limit);
             run.begin_answer(cx, answer);
         }
@@ -257,7 +281,7 @@ impl Attempt {
         let (rule, limit) = (cx.request.rule(), cx.request.total());
         let State::Running(run) = &mut self.state else {
             return match deadline {
-                Deadline::Look => self.take_turn(cx, Waiting::look),
+                Deadline::Look => self.look(cx),
                 Deadline::Upload => {
                     Some(Event::Refused(Fault::UploadTimeout(rule.deadlines.upload)))
                 }
@@ -278,6 +302,7 @@ impl Attempt {
                 return None;
             }
             Deadline::FirstToken => Fault::FirstTokenTimeout(self.first_token_limit(rule)),
+            Deadline::Response => Fault::ResponseTimeout(run.response_limit(cx)?),
             Deadline::Stall => run.stalled(cx),
             Deadline::Rate => run.check_rate(cx)?,
             Deadline::Overdue => return run.check_overdue(cx).then_some(Event::Overdue),

@@ -8,6 +8,7 @@ use crate::config::{BackendId, Rule};
 use crate::fleet::{Place, Seat};
 use crate::names::{Choice, Signal};
 use crate::policy::routing::{self, Candidate, Plan, View};
+use crate::store::keys::ReplicaKey;
 use crate::store::ledger::{Claim, ON_REPLICA, Slot, SlotOption};
 use crate::time::Instant;
 
@@ -109,8 +110,28 @@ pub fn choices(cx: &mut Context<'_>) -> Choices {
         plan.follow_conversation(name, &views, |view| cx.fleet.in_flight(cx.now, view.key.into()));
     }
     plan.add_spares(&views);
-    let home = first.filter(|_| to.are_routed()).map(|view| (view.id, view.trouble));
+    let home = first.filter(|view| to.prefers(view.id)).map(|view| (view.id, view.trouble));
     Choices { plan, home, views }
+}
+
+/// The least busy preferred backend that is in service, or else the first such fallback.
+pub fn as_if_healthy(cx: &mut Context<'_>, choices: &Choices) -> Option<BackendId> {
+    let to = cx.request.destinations();
+    if to.prefers_several() {
+        cx.fleet.refresh_slots();
+    }
+    let in_service =
+        to.all().filter_map(|id| choices.view(id)).filter(|it| !it.is(Signal::Drained));
+    let load = |view: &View| {
+        if view.preferred { cx.fleet.in_flight(cx.now, view.key.into()) } else { u32::MAX }
+    };
+    in_service.min_by_key(|view| load(view)).map(|view| view.id)
+}
+
+/// The replica that the request must go to, if there is one and it can be sent there.
+pub fn maker(cx: &Context<'_>, choices: &Choices) -> Option<ReplicaKey> {
+    let (maker, view) = (cx.request.destinations().maker()?, choices.views.first()?);
+    cx.fleet.backend(view.id)?.pool().replica(maker).filter(|_| view.is_steered).map(|_| maker)
 }
 
 /// What an attempt with these choices asks of the ledger.
@@ -124,11 +145,9 @@ pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
         Some(SlotOption { backend: backend.key().into(), tier, limit, class_limit })
     };
     let mut wants: Vec<_> = choices.plan.candidates.iter().filter_map(option).collect();
-    if let (Some(maker), [only]) = (cx.request.destinations().maker(), &*choices.views)
-        && let Some(backend) =
-            cx.fleet.backend(only.id).filter(|_| only.is_steered && !wants.is_empty())
-        && let Some(limit) = backend.settings().max_concurrent_per_replica
-        && backend.pool().replica(maker).is_some()
+    if let (Some(maker), Some(only)) = (maker(cx, choices), choices.plan.candidates.first())
+        && let Some(limit) =
+            cx.fleet.backend(only.id).and_then(|it| it.settings().max_concurrent_per_replica)
     {
         wants.push(SlotOption {
             backend: maker.into(),
@@ -137,11 +156,12 @@ pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
             class_limit: limit,
         });
     }
+    let most_slots = admission.max_per_tenant.filter(|_| head.tenant.is_some());
     Claim {
         attempt,
         since: cx.past.arrived,
         class: head.class,
-        tenant: head.tenant.map(Into::into).zip(admission.max_per_tenant),
+        tenant: head.share.map(|share| (share.into(), most_slots.unwrap_or(u32::MAX))),
         wants,
     }
 }

@@ -9,7 +9,7 @@ use super::fault::{Fault, Side};
 use super::overdue::{Finding, OverdueWatch};
 use super::placement::Placement;
 use super::reporter::Reporter;
-use crate::fleet::health::Health;
+use crate::fleet::health::{Health, LoadWord};
 use crate::fleet::report::{Arrival, Failure, FirstToken, ProbeCost, Report, Sample, SampleSource};
 use crate::names::Cause;
 use crate::time::{Instant, from_ms, to_ms};
@@ -95,6 +95,15 @@ impl Running {
         self.abandoned_after.unwrap_or(usual.saturating_add(loading))
     }
 
+    pub fn response_limit(&self, cx: &Context<'_>) -> Option<Duration> {
+        let loading = if self.placement().cold {
+            cx.request.rule().deadlines.model_load
+        } else {
+            Duration::ZERO
+        };
+        Some(cx.request.response_limit()?.saturating_add(loading))
+    }
+
     fn stall_limit(&self, cx: &Context<'_>) -> Duration {
         let limits = &cx.request.rule().deadlines;
         let quiet = self.answer().is_some_and(|it| it.streams() && it.may_work_quietly());
@@ -154,8 +163,13 @@ impl Running {
     fn output_deadline(&self, cx: &Context<'_>, input_tokens: u64) -> Option<(Deadline, Instant)> {
         let first_token =
             self.asked + self.first_token_limit(&cx.request.rule().deadlines, input_tokens);
+        let response = || Some((Deadline::Response, self.asked + self.response_limit(cx)?));
         let Some(answer) = self.answer() else {
-            return cx.request.streams().then_some((Deadline::FirstToken, first_token));
+            return if cx.request.streams() {
+                Some((Deadline::FirstToken, first_token))
+            } else {
+                response()
+            };
         };
         let (times, limit) = (answer.times(), self.stall_limit(cx));
         let stall = times.last_progress.map(|progress| progress + limit);
@@ -163,7 +177,7 @@ impl Running {
             _ if answer.has_error_status() => {
                 (Deadline::Stall, stall.unwrap_or(times.headers + limit))
             }
-            _ if !answer.streams() => return None,
+            _ if !answer.streams() => return response(),
             (Some(_), Some(stall)) if answer.has_events() => (Deadline::Stall, stall),
             // A stream that is timed by its bytes may only have opened, with no real token yet.
             (Some(_), Some(stall)) => (Deadline::Stall, stall.max(first_token)),
@@ -240,7 +254,12 @@ impl Running {
             cx.fleet.publish();
         }
         if head.status < 300 {
-            cx.fleet.set_loading(cx.now, self.placement().place(), false);
+            cx.fleet.set_loading(
+                cx.now,
+                self.placement().place(),
+                cx.request,
+                LoadWord::NotLoading,
+            );
             let conversation = cx.request.facts().and_then(|facts| facts.conversation());
             if let Some(id) = conversation.filter(|_| cx.request.leaves_state()) {
                 cx.fleet.note_made(self.placement().place(), id);
@@ -296,6 +315,7 @@ impl Running {
             let mid_stream = self.answer().is_some_and(Answer::has_first_token);
             let failure = match fault {
                 Fault::FirstTokenTimeout(_) => Failure::Silence,
+                Fault::Upstream(Cause::KeyRejected) => Failure::Key,
                 Fault::Upstream(Cause::ServerError) => Failure::Error { mid_stream },
                 _ => Failure::Other { mid_stream },
             };
@@ -310,7 +330,12 @@ impl Running {
             fault,
             Fault::Upstream(Cause::Proxy) | Fault::TotalTimeout { .. } | Fault::UploadTimeout(_)
         ) {
-            cx.fleet.set_loading(cx.now, self.placement().place(), is_loading);
+            let word = match (is_loading, self.answer()) {
+                (false, _) => LoadWord::NotLoading,
+                (true, Some(_)) => LoadWord::Model,
+                (true, None) => LoadWord::Server,
+            };
+            cx.fleet.set_loading(cx.now, self.placement().place(), cx.request, word);
         }
         cx.fleet.publish();
     }

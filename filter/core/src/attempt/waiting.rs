@@ -8,13 +8,11 @@ use super::placement::{self, Choices, Placement};
 use crate::config::BackendId;
 use crate::fleet::Place;
 use crate::fleet::report::{ProbeCost, Report, SampleSource};
-use crate::names::{Choice, Class};
-use crate::policy::routing::Candidate;
-use crate::store::ledger::{Admitted, Claim, QueueLimits, Slot};
+use crate::names::{Choice, Signal};
+use crate::policy::routing::{Candidate, View};
+use crate::store::keys::{Key, RuleKey};
+use crate::store::ledger::{Admitted, Entrant, Slot};
 use crate::time::Instant;
-
-/// How often a waiter looks whether health has changed its choices.
-const REPLAN: Duration = Duration::from_millis(50);
 
 /// How an attempt spent its time before dispatch.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,7 +54,7 @@ pub struct Waiting {
     /// It has taken the turn to test this server.
     probe: Option<Place>,
     /// What the ledger has on record for this attempt.
-    claim: Option<Claim>,
+    claim: Option<Entrant>,
     /// It has made a claim before, and so has been counted and let into the queue.
     has_claimed: bool,
 }
@@ -68,7 +66,8 @@ pub fn model_due(
     backend: Option<BackendId>,
     own_since: Option<Instant>,
 ) -> Instant {
-    let loading_since = backend.and_then(|id| cx.fleet.backend(id)?.loading_since(cx.now));
+    let loading_since =
+        backend.and_then(|id| cx.fleet.backend(id)?.loading_since(cx.now, cx.request.model_key()));
     let starts = [loading_since, cx.past.awaits_model_since, own_since];
     starts.into_iter().flatten().min().unwrap_or(cx.now) + cx.request.rule().deadlines.model_load
 }
@@ -118,7 +117,12 @@ impl Waiting {
         if self.can_wait && rule.admission.max_queued > 0 {
             self.choices.await_sizes();
         }
-        let tested = self.choices.plan.probe.and_then(|id| self.choices.view(id));
+        let tested = self
+            .choices
+            .plan
+            .probe
+            .or_else(|| self.spare_fallback(cx))
+            .and_then(|id| self.choices.view(id));
         self.probe = tested.and_then(|view| cx.fleet.take_probe(now, cx.request, view));
         let plan = &mut self.choices.plan;
         match (self.probe, plan.awaits) {
@@ -145,7 +149,7 @@ impl Waiting {
         if now >= due {
             return Turn::GiveUp(expiry);
         }
-        self.next_look = due.min(now + REPLAN);
+        self.next_look = due;
         match self.claim(cx) {
             Admitted::Now(mut slot) => self.go(cx, &mut slot, true).unwrap_or(Turn::Stay),
             Admitted::Queued if self.can_wait => Turn::Stay,
@@ -210,18 +214,36 @@ impl Waiting {
     }
 
     fn claim(&mut self, cx: &mut Context<'_>) -> Admitted {
-        let claim = placement::claim(cx, self.attempt, &self.choices);
-        if self.claim.as_ref() == Some(&claim) {
+        let (request, awaits) = (cx.request, self.choices.plan.awaits);
+        let model = awaits.map_or(0, |id| Key::from(request.model_key()) ^ id as u64);
+        let entrant = Entrant {
+            claim: placement::claim(cx, self.attempt, &self.choices),
+            kind: Key::from(RuleKey::of(&request.rule().name)) ^ model,
+            bytes: request.size(),
+        };
+        if self.claim.as_ref() == Some(&entrant) {
             return Admitted::Queued;
         }
-        let is_first = !core::mem::replace(&mut self.has_claimed, true);
-        let admission = &cx.request.rule().admission;
-        let all = if is_first { admission.max_queued } else { u32::MAX };
-        let class = if claim.class == Class::Batch { admission.batch_part(all) } else { all };
-        let queue = QueueLimits { all, class };
-        let admitted = cx.fleet.claim(cx.now, &claim, queue, is_first && self.is_new_call);
-        self.claim = (admitted == Admitted::Queued).then_some(claim);
+        let admitted = match core::mem::replace(&mut self.has_claimed, true) {
+            false => cx.fleet.claim(cx.now, request, &entrant, self.is_new_call),
+            true => cx.fleet.claim_again(cx.now, &entrant),
+        };
+        self.claim = (admitted == Admitted::Queued).then_some(entrant);
         admitted
+    }
+
+    /// A fallback that was taken out is tested by a call that would otherwise wait. Nothing else
+    /// would bring it back while the preferred backends are full, but healthy.
+    fn spare_fallback(&self, cx: &mut Context<'_>) -> Option<BackendId> {
+        let is_due = |it: &&View| {
+            !it.preferred && it.probe_is_due && it.paused_for.is_zero() && !it.is(Signal::Drained)
+        };
+        let due = self.choices.views.iter().find(is_due).filter(|_| cx.past.failed == 0)?;
+        cx.fleet.refresh_slots();
+        let is_full = |view: &View| cx.fleet.in_flight(cx.now, view.key.into()) >= view.slots;
+        let mut chosen =
+            self.choices.plan.candidates.iter().filter_map(|it| self.choices.view(it.id));
+        chosen.all(is_full).then_some(due.id)
     }
 
     fn switch(&mut self, now: Instant, to: Option<Wait>) {

@@ -21,7 +21,7 @@ pub enum Cap {
 }
 
 pub fn choose(request: &Request, history: &History, input_tokens: u64) -> Cap {
-    let Some(cap) = request.rule().max_output_tokens.map(u64::from) else { return Cap::None };
+    let Some(cap) = request.rule_cap() else { return Cap::None };
     if !request.facts().is_some_and(|facts| facts.adds_cap(cap)) {
         return Cap::Lowers(cap);
     }

@@ -20,7 +20,7 @@ use crate::config::{self, BackendId};
 use crate::fleet::Upstream;
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Cause, Limit, Outcome, ReplicaChoice, Verdict, header};
+use crate::names::{Cause, Choice, Limit, Outcome, ReplicaChoice, Verdict, header};
 use crate::request::Request;
 use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
@@ -83,19 +83,27 @@ impl Exchange {
         self.on_attempt(env, Attempt::release);
     }
 
-    /// Deals with a request that is not to ask for a slot: one that is observed, or refused outright.
-    /// `complaint` is about one of the filter's own headers.
-    pub fn screen(&mut self, env: &mut Env<'_>, complaint: Option<String>) -> Option<Action> {
-        if !env.gate.is_open() {
-            if complaint.is_some() {
-                self.attempt.decide(Outcome::InvalidHeader);
-            }
-            let forecast = self.on_attempt(env, Attempt::pass_through);
-            self.notes.set_forecast(forecast);
-            return Some(Action::Dispatch(Vec::new()));
+    /// Deals with a request that is not to ask for a slot: one that is observed, or that has a
+    /// `flaw` for which it is refused outright.
+    pub fn screen(&mut self, env: &mut Env<'_>, flaw: Option<Fault>) -> Option<Action> {
+        let routes = env.gate.routes(env.request.rule());
+        // Even in observe mode an error is better than another model's answer.
+        let refuses =
+            |flaw: &&Fault| env.gate.is_open() || matches!(flaw, Fault::RequestTooLarge(_));
+        if let Some(flaw) = flaw.as_ref().filter(refuses) {
+            return Some(self.reply(env, flaw));
         }
-        if let Some(complaint) = complaint {
-            return Some(self.reply(env, &Fault::InvalidHeader(complaint)));
+        if !env.gate.is_open() {
+            flaw.iter().for_each(|flaw| self.attempt.decide(flaw.outcome()));
+            let forecast = self.on_attempt(env, |attempt, cx| attempt.pass_through(cx, routes));
+            self.notes.set_forecast(forecast);
+            let is_routed =
+                self.attempt.placement().is_some_and(|it| it.reason.choice != Choice::EnvoyRoute);
+            return Some(Action::Dispatch(if is_routed {
+                self.route_changes(env)?
+            } else {
+                Vec::new()
+            }));
         }
         let max_attempts = env.request.rule().retry.max_attempts;
         if max_attempts > 1 && !self.history.has_front_hop() {
@@ -129,21 +137,29 @@ impl Exchange {
         }
     }
 
-    fn dispatch(&mut self, env: &Env<'_>) -> Option<Action> {
-        let (request, backend) = (env.request, self.backend(env.guard)?);
-        if request.head().is_signed && forwarding::wants_edits(request, env.gate, Some(backend)) {
+    fn route_changes(&mut self, env: &Env<'_>) -> Option<Vec<Change>> {
+        let (request, place) = (env.request, self.attempt.placement()?.place());
+        let backend = env.guard.fleet().backend(place.backend)?;
+        let settings = backend.settings();
+        if request.head().is_signed && forwarding::wants_edits(request, env.gate, Some(settings)) {
             self.limit(Limit::RequestSigned);
         }
-        let path = forwarding::path(request, backend);
+        let path = forwarding::path(request, settings);
         if path.is_some() {
-            self.notes.set_backend_model(backend.model.as_deref());
+            self.notes.set_backend_model(settings.model.as_deref());
         }
+        let mut changes = forwarding::route_changes(request, settings, path);
+        changes.extend(forwarding::steer(backend, place.replica));
+        Some(changes)
+    }
+
+    fn dispatch(&mut self, env: &Env<'_>) -> Option<Action> {
+        let (request, mut changes) = (env.request, self.route_changes(env)?);
         let time_left = self.history.record().arrived + request.total() - env.now;
         let Placement { backend: id, seat, .. } = *self.attempt.placement()?;
         let is_first = request.rule().routing.prefer.first().is_none_or(|first| *first == id);
         let is_usual = is_first && seat.choice == ReplicaChoice::Envoy;
-        let mut changes = forwarding::header_changes(request, backend, path, time_left, is_usual);
-        changes.extend(forwarding::steer(env.guard.fleet().backend(id)?, seat.replica));
+        changes.extend(forwarding::other_changes(request, time_left, is_usual));
         if request.head().has_start && !self.history.has_front_hop() {
             // A generated inner hop retries held resets by the call's age, and counts on the filter
             // to end that. After a reload to one attempt it cannot, so the age must not show.
@@ -152,9 +168,13 @@ impl Exchange {
         Some(Action::Dispatch(changes))
     }
 
-    pub fn edits(&mut self, guard: &Guard, request: &Request) -> Vec<Edit> {
-        let model = self.backend(guard).and_then(|backend| backend.model.as_deref());
-        let cap = match cap::choose(request, &self.history, self.attempt.input_tokens()) {
+    pub fn edits(&mut self, guard: &Guard, request: &Request, gate: Gate) -> Vec<Edit> {
+        let backend = self.backend(guard);
+        let model = backend.and_then(|backend| backend.model.as_deref());
+        let cap_field = backend.and_then(|backend| backend.cap_field.as_deref());
+        let cap =
+            gate.pass(|| Some(cap::choose(request, &self.history, self.attempt.input_tokens())));
+        let cap = match cap.unwrap_or(Cap::None) {
             Cap::None => None,
             Cap::Lowers(cap) => Some(cap),
             Cap::Added(cap) => {
@@ -166,7 +186,8 @@ impl Exchange {
                 None
             }
         };
-        let edits = request.facts().map_or(Vec::new(), |facts| facts.edits(model, cap));
+        let edits =
+            request.facts().map_or(Vec::new(), |facts| facts.edits_with(model, cap, cap_field));
         if !edits.is_empty() {
             self.notes.set_backend_model(model);
         }
@@ -199,6 +220,11 @@ impl Exchange {
         self.on_attempt(env, |attempt, cx| attempt.begin_answer(cx, headers, status, buffer_limit));
         match hold {
             _ if !env.gate.is_open() => self.commit(env, None),
+            // The client would take the refusal for one of its own key, and might read part of ours in it.
+            _ if self.attempt.answer().is_some_and(|answer| answer.head().refuses_key) => {
+                let fault = self.fail_by_status(env)?;
+                Some(self.reply(env, &fault))
+            }
             Hold::Bytes(room) if self.hold_due(env).is_none_or(|due| env.now < due) => {
                 self.client.hold(room);
                 None
@@ -279,6 +305,11 @@ impl Exchange {
     pub fn next_deadline(&mut self, env: &mut Env<'_>) -> Option<(Instant, Deadline)> {
         // What is only observed is never cut, so once its outcome is decided nothing is left to time.
         if !env.gate.is_open() && self.attempt.outcome().is_some() {
+            return None;
+        }
+        // It is only held to learn its model.
+        let is_enforced = |rule| env.gate.under(rule).is_open();
+        if self.attempt.is_reading() && !env.request.possible_rules().any(is_enforced) {
             return None;
         }
         let mut table = self.on_attempt(env, |attempt, cx| attempt.deadlines(cx));

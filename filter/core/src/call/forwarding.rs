@@ -10,7 +10,7 @@ use super::gate::Gate;
 use crate::client::Change;
 use crate::config::{self, Affinity, Rule};
 use crate::fleet::{Backend, Fleet};
-use crate::names::header;
+use crate::names::{Task, header};
 use crate::request::Request;
 use crate::store::keys::ReplicaKey;
 use crate::time::to_ms;
@@ -22,6 +22,15 @@ pub fn needs_body(request: &Request, fleet: &Fleet) -> bool {
             || rule.max_output_tokens.is_some()
             || backends(request, rule, fleet).any(|backend| backend.model.is_some())
             || goes_by_conversation(request, rule)
+    })
+}
+
+/// Whether a call that may only be observed still needs its body read, to reach its model.
+pub fn routes_by_body(request: &Request, gate: Gate, fleet: &Fleet) -> bool {
+    let renames = |rule| backends(request, rule, fleet).any(|backend| backend.model.is_some());
+    request.possible_rules().any(|rule| {
+        let needs = rule.matches.model.is_some() || renames(rule) || request.leaves_state();
+        needs && gate.under(rule).routes(rule)
     })
 }
 
@@ -68,8 +77,10 @@ fn backends<'a>(
 
 /// Whether the configuration may ask for a change to the body that this backend gets.
 pub fn wants_edits(request: &Request, gate: Gate, backend: Option<&config::Backend>) -> bool {
-    let caps = |rule: &Rule| rule.max_output_tokens.is_some() && gate.under(rule).is_open();
-    (gate.is_open() && backend.is_some_and(|it| it.model.is_some()))
+    let makes_text = request.head().endpoint.task == Task::Generation;
+    let caps =
+        |rule: &Rule| makes_text && rule.max_output_tokens.is_some() && gate.under(rule).is_open();
+    (gate.routes(request.rule()) && backend.is_some_and(|it| it.model.is_some()))
         || request.possible_rules().any(caps)
 }
 
@@ -82,23 +93,26 @@ pub fn path(request: &Request, backend: &config::Backend) -> Option<String> {
     head.endpoint.path_with_model(head.path.as_ref()?, backend.model.as_deref()?)
 }
 
-/// `time_left` is what remains of the call's `total`. `is_usual` says that a call which refers to an
-/// unknown id would go to the same place.
-pub fn header_changes(
+/// The changes that take a request to its backend, with `path` if that names the backend's model.
+pub fn route_changes(
     request: &Request,
     backend: &config::Backend,
     path: Option<String>,
-    time_left: Duration,
-    is_usual: bool,
 ) -> Vec<Change> {
+    let named = request
+        .destinations()
+        .are_routed()
+        .then(|| Change::Set(header::BACKEND, backend.name.clone()));
+    named.into_iter().chain(path.map(|path| Change::Set(":path", path))).collect()
+}
+
+/// `time_left` is what remains of the call's `total`. `is_usual` says that a call which refers to an
+/// unknown id would go to the same place.
+pub fn other_changes(request: &Request, time_left: Duration, is_usual: bool) -> Vec<Change> {
     let mut changes = Vec::new();
-    if request.destinations().are_routed() {
-        changes.push(Change::Set(header::BACKEND, backend.name.clone()));
-    }
     if request.head().is_signed {
         return changes;
     }
-    changes.extend(path.map(|path| Change::Set(":path", path)));
     if request.head().budget.is_some() {
         let left = to_ms(time_left).floor().max(1.0);
         changes.push(Change::Set(header::BUDGET, format!("{left}ms")));

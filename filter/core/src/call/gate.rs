@@ -3,7 +3,7 @@
 //! Whatever would change a request or its response has to pass this gate. Attempts, the fleet and
 //! the policies do not know that it exists.
 
-use crate::config::Rule;
+use crate::config::{Rule, WhenObserving};
 use crate::names::Mode;
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +30,14 @@ impl Gate {
 
     pub fn is_open(self) -> bool {
         self.mode == Mode::Enforce
+    }
+
+    /// Whether the call gets its backend and that backend's model from this rule. Even an observed
+    /// one may, since it must reach the model that it asks for.
+    pub fn routes(self, rule: &Rule) -> bool {
+        let routing = &rule.routing;
+        self.is_open()
+            || (routing.when_observing == WhenObserving::Preferred && !routing.prefer.is_empty())
     }
 
     /// What an enforced call does or gets. An observed one gets nothing.

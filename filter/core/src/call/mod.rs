@@ -17,10 +17,12 @@ pub use input::{Ending, Hold, Origin};
 pub use state::route_by_state;
 
 pub use crate::fleet::Upstream;
+pub use crate::request::BODY_START;
 
 use self::exchange::{Env, Exchange};
 use self::gate::Gate;
 use self::history::History;
+use crate::attempt::fault::Fault;
 use crate::attempt::life::Attempt;
 use crate::client::Action;
 use crate::config::Rule;
@@ -57,6 +59,8 @@ pub const SMALL_BODY: u64 = 28 << 10;
 pub struct Call {
     request: Request,
     gate: Gate,
+    /// Even if it is only observed, its body must be read before it is sent on.
+    routes_by_body: bool,
     exchange: Exchange,
     timer: Option<Instant>,
 }
@@ -83,7 +87,9 @@ impl Call {
             Notes::of_request(&guard.config, headers, stamp),
         );
         let gate = Gate::new(enforce_draw, request.rule());
-        let mut call = Self { request, gate, exchange, timer: None };
+        let routes_by_body =
+            !gate.is_open() && forwarding::routes_by_body(&request, gate, guard.fleet());
+        let mut call = Self { request, gate, routes_by_body, exchange, timer: None };
         if call.request.head().is_compressed {
             call.limit(Limit::RequestCompressed);
         }
@@ -98,7 +104,8 @@ impl Call {
 
     /// Whether some rule that may yet match would act on the request. If not, nothing is held.
     pub fn may_enforce(&self) -> bool {
-        self.request.possible_rules().any(|rule| self.gate.under(rule).is_open())
+        self.routes_by_body
+            || self.request.possible_rules().any(|rule| self.gate.under(rule).is_open())
     }
 
     /// Whether dispatch should wait for the body. If not, the request flows on as it comes, and no
@@ -169,17 +176,13 @@ impl Call {
         if is_first || !can_wait {
             self.read_facts(guard, now);
         }
-        let complaint =
-            if is_first { self.request.fix_destinations(&guard.config).err() } else { None };
-        if is_first {
-            state::pin(guard, &mut self.request);
-        }
+        let flaw = if is_first { self.fix_destinations(guard, can_wait) } else { None };
         let action = self.on_exchange(guard, now, |exchange, env| {
             if !env.request.may_be_llm_call() {
                 exchange.stand_aside(env);
                 return Some(Action::Dispatch(Vec::new()));
             }
-            let settled = if is_first { exchange.screen(env, complaint) } else { None };
+            let settled = if is_first { exchange.screen(env, flaw) } else { None };
             settled.or_else(|| exchange.drive(env, |attempt, cx| attempt.admit(cx, can_wait)))
         });
         self.set_timer(guard, now);
@@ -196,10 +199,10 @@ impl Call {
 
     /// The changes to a body that has ended.
     pub fn edits(&mut self, guard: &Guard) -> Vec<Edit> {
-        if !self.gate.is_open() || !self.may_edit(guard) {
+        if !self.gate.routes(self.request.rule()) || !self.may_edit(guard) {
             return Vec::new();
         }
-        self.exchange.edits(guard, &self.request)
+        self.exchange.edits(guard, &self.request, self.gate)
     }
 
     /// Notes something that the filter could not do.
@@ -256,6 +259,8 @@ impl Call {
         }
         let action = self.on_exchange(guard, now, |exchange, env| match wake {
             Wake::Slot(slot) => exchange.drive(env, |attempt, cx| attempt.take_slot(cx, slot)),
+            Wake::Look => exchange.drive(env, Attempt::look),
+            Wake::PushedOut => exchange.drive(env, Attempt::give_way),
             Wake::Timer => exchange.check_deadlines(env),
         });
         self.set_timer(guard, now);
@@ -280,6 +285,20 @@ impl Call {
 
     fn attempt(&self) -> &Attempt {
         self.exchange.attempt()
+    }
+
+    /// Settles where the request may go, and gives the reason if it may go nowhere.
+    fn fix_destinations(&mut self, guard: &Guard, can_hold: bool) -> Option<Fault> {
+        let (request, config) = (&mut self.request, &guard.config);
+        let complaint = request.fix_destinations(config).err().map(Fault::InvalidHeader);
+        state::pin(guard, request);
+        if request.destinations().are_none(config) {
+            return complaint.or(Some(Fault::NoBackend(request.api(), request.head().class)));
+        }
+        let routes = request.possible_rules().any(|rule| self.gate.under(rule).routes(rule));
+        let limit =
+            config.max_request_size.filter(|_| !can_hold && routes && !request.forgo_body(config));
+        limit.map(Fault::RequestTooLarge).or(complaint)
     }
 
     fn read_facts(&mut self, guard: &mut Guard, now: Instant) {

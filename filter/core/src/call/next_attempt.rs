@@ -54,7 +54,8 @@ pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms)
         return (Verdict::DoesNotFit.into(), fault);
     }
     // The backend goes on with a background call that it has taken, whatever becomes of the stream.
-    if cx.request.is_background() && !matches!(fault.cause(), Some(Cause::Refused | Cause::Loading))
+    if cx.request.is_background()
+        && !matches!(fault.cause(), Some(Cause::Refused | Cause::Loading | Cause::KeyRejected))
     {
         return (Verdict::NotRetriable.into(), fault);
     }
@@ -97,7 +98,7 @@ fn decide(
         jitter: cx.random.f64(),
     };
     let pay = || match terms.payment {
-        Payment::FromBudget => cx.fleet.spend_retry(cx.now, settings.budget_ratio),
+        Payment::FromBudget => cx.fleet.spend_retry(cx.now, cx.request),
         Payment::Waived => true,
         Payment::Refused => false,
     };
@@ -161,6 +162,7 @@ fn target(
         Cure::OtherModel => model_on(Some(view.id)) == model_on(failed.backend()),
         // Real servers finish an abandoned prefill, so a second would only wait behind it.
         Cure::FasterBackend => same,
+        Cure::OtherKey => Some(view.id) == failed.backend(),
         _ => {
             Some(view.id) == failed.backend()
                 && failed.answer().is_some_and(|answer| answer.head().declines_retry)

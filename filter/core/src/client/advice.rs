@@ -25,9 +25,13 @@ impl Advice {
             return Some(Self::FrontHopRetries { outcome, status: mark_status });
         }
         let futile = match (outcome, verdict) {
-            (Outcome::TotalTimeout | Outcome::ModelLoadTimeout, _) => true,
+            (Outcome::TotalTimeout | Outcome::ModelLoadTimeout | Outcome::NoBackend, _) => true,
             // The backend may be at work on it still.
-            (Outcome::FirstTokenTimeout | Outcome::Truncated, _) if request.is_background() => true,
+            (Outcome::FirstTokenTimeout | Outcome::ResponseTimeout | Outcome::Truncated, _)
+                if request.is_background() =>
+            {
+                true
+            }
             _ if has_retry_after => false,
             (_, Some(Verdict::DoesNotFit | Verdict::BudgetExhausted | Verdict::NoBackend)) => true,
             // Where the filter cannot retry, the client's own retry is the only one there is.

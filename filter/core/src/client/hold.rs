@@ -20,7 +20,7 @@ const OPENING: Duration = Duration::from_secs(1);
 const LONGEST_ERROR: u64 = 4096;
 
 /// When the response must be let go, in a call that arrived at `since`. `None` if it can wait for
-/// the attempt's first-token deadline.
+/// the attempt's own deadline.
 pub fn due(request: &Request, since: Instant, answer: &Answer) -> Option<Instant> {
     let (times, limits) = (answer.times(), &request.rule().deadlines);
     if answer.has_error_status() {
@@ -31,7 +31,9 @@ pub fn due(request: &Request, since: Instant, answer: &Answer) -> Option<Instant
     let keeps_alive = times.last_byte.is_some_and(|last| last > times.headers + OPENING);
     let own = match limits.hold_is_written {
         true => Some(limits.hold),
-        false => (keeps_alive || !answer.streams()).then_some(USUAL_HOLD),
+        false => {
+            (keeps_alive || (!answer.streams() && limits.response.is_none())).then_some(USUAL_HOLD)
+        }
     };
     let patience = request.head().read_timeout.map(|timeout| timeout.mul_f64(OF_READ_TIMEOUT));
     own.into_iter().chain(patience).min().map(|limit| since + limit)

@@ -3,7 +3,8 @@
 use core::time::Duration;
 
 use crate::attempt::fault::Fault;
-use crate::config::show_duration;
+use crate::config::{show_duration, show_size};
+use crate::names::Cause;
 
 pub fn explain(fault: &Fault, backend: Option<&str>) -> (u16, String) {
     let backend = backend.map_or("the backend".into(), |name| format!("backend {name}"));
@@ -13,8 +14,33 @@ pub fn explain(fault: &Fault, backend: Option<&str>) -> (u16, String) {
         Fault::UploadTimeout(limit) => {
             (408, format!("no more of the request's body came for {}", show(limit)))
         }
-        Fault::QueueFull => {
-            (429, format!("no slot is free for {backend}, and the request cannot wait for one"))
+        Fault::RequestTooLarge(limit) => (
+            413,
+            format!(
+                "the request is over max_request_size ({}), and cannot be routed unread",
+                show_size(*limit)
+            ),
+        ),
+        Fault::NoBackend(api, class) => {
+            (503, format!("no backend for this model takes {class} calls of the API `{api}`"))
+        }
+        Fault::QueueFull => (
+            429,
+            format!(
+                "no slot is free for {backend}, and the request cannot wait for one: the queue has no room for another call or for its bytes"
+            ),
+        ),
+        Fault::PushedOut => (
+            429,
+            format!(
+                "the queue for {backend} is full, and this tenant has more than its share of it"
+            ),
+        ),
+        Fault::ResponseTimeout(limit) => {
+            (504, format!("{backend} did not answer within {}", show(limit)))
+        }
+        Fault::Upstream(Cause::KeyRejected) => {
+            (502, format!("{backend} has refused the proxy's key for it"))
         }
         Fault::QueueTimeout(limit) => {
             (429, format!("no slot came free for {backend} within {}", show(limit)))

@@ -121,6 +121,14 @@ impl Config {
         keys
     }
 
+    /// Whether a call's model decides where it goes, or is replaced on the way.
+    pub fn goes_by_model(&self) -> bool {
+        let usual = self.rules.last().map(|rule| &**rule);
+        let routes = |rule: &Rule| usual.is_some_and(|usual| rule.routes_apart_from(usual));
+        self.backends.iter().any(|backend| backend.model.is_some())
+            || self.rules.iter().any(|rule| rule.names_its_calls() && routes(rule))
+    }
+
     /// Whether some rule names replicas to Envoy.
     pub fn steers_replicas(&self) -> bool {
         self.rules.iter().any(|rule| rule.routing.steer_replicas)

@@ -173,6 +173,19 @@ impl Default for Rule {
     }
 }
 
+impl Rule {
+    /// Whether it matches by a model or a path, and not by one that stands for all.
+    pub fn names_its_calls(&self) -> bool {
+        let is_some_model = self.matches.model.as_ref().is_some_and(|model| model.0 != "*");
+        is_some_model || self.matches.path.as_ref().is_some_and(|path| !path.0.ends_with("/*"))
+    }
+
+    pub fn routes_apart_from(&self, other: &Self) -> bool {
+        let (own, other) = (&self.routing, &other.routing);
+        own.prefer != other.prefer || own.fallback != other.fallback
+    }
+}
+
 impl Routing {
     /// The preferred backends, then the fallbacks.
     pub fn backends(&self) -> impl Iterator<Item = BackendId> + '_ {

@@ -7,15 +7,15 @@
 
 use core::time::Duration;
 
-use super::health::{Health, Limits, ServerHealth};
+use super::health::{Health, Limits, LoadWord, ServerHealth};
 use super::pool::Pool;
-use super::report::Report;
+use super::report::{Failure, Report};
 use super::server::{Pending, Server, Setting, Viewpoint};
 use crate::config::{self, LoadSignal, Rule};
 use crate::names::Signal;
 use crate::policy::routing::View;
 use crate::store::Namespace;
-use crate::store::keys::{BackendKey, ReplicaKey, RuleKey};
+use crate::store::keys::{BackendKey, ModelKey, ReplicaKey, RuleKey};
 use crate::store::ledger::Load;
 use crate::time::{Instant, from_ms};
 
@@ -66,8 +66,9 @@ impl Backend {
     }
 
     /// When it began to load its model, if it is still at it. A pool is when all its replicas are.
-    pub fn loading_since(&self, now: Instant) -> Option<Instant> {
-        let since = |server: &Server| Some(server.loading(now)?.since());
+    pub fn loading_since(&self, now: Instant, model: ModelKey) -> Option<Instant> {
+        let since =
+            |server: &Server| Some(server.loading(now, Some(self.setting().model(model)))?.since());
         let mut replicas = self.pool.present().map(|replica| since(replica.server()));
         since(&self.whole)
             .or_else(|| replicas.try_fold(None, |latest, it| Some(latest.max(Some(it?))))?)
@@ -151,8 +152,9 @@ impl Backend {
         // Envoy may send the next call to the same host, unless it is told otherwise.
         let pauses_all =
             matches!(pending.report, Report::Throttled(_)) && !pending.rule.routing.steer_replicas;
+        let is_key = matches!(pending.report, Report::Failed(Failure::Key));
         match replica {
-            Some(replica) if !pauses_all => pool.add_report(setting, replica, pending),
+            Some(replica) if !pauses_all && !is_key => pool.add_report(setting, replica, pending),
             _ => self.whole.add_report(Setting { backend: &self.settings, pool: None }, pending),
         }
     }
@@ -170,11 +172,15 @@ impl Backend {
         &mut self,
         now: Instant,
         replica: Option<ReplicaKey>,
-        is_loading: bool,
+        model: ModelKey,
+        word: LoadWord,
     ) {
-        let health = self.server(replica).and_then(Server::health);
-        if is_loading || health.is_some_and(|health| health.loading().is_some()) {
-            self.write(replica, &mut |health| health.set_loading(now, is_loading));
+        let (health, model) =
+            (self.server(replica).and_then(Server::health), self.setting().model(model));
+        if word != LoadWord::NotLoading
+            || health.is_some_and(|it| it.loads(Some(model)).next().is_some())
+        {
+            self.write(replica, &mut |health| health.set_loading(now, model, word));
         }
     }
 
@@ -183,11 +189,15 @@ impl Backend {
         now: Instant,
         replica: Option<ReplicaKey>,
         rule: &Rule,
+        model: ModelKey,
         at_most: Duration,
     ) -> bool {
+        let model = self.setting().model(model);
         let (key, interval, mut taken) =
             (RuleKey::of(&rule.name), rule.routing.probe_interval, false);
-        self.write(replica, &mut |health| taken = health.take_probe(now, key, interval, at_most));
+        self.write(replica, &mut |health| {
+            taken = health.take_probe(now, key, model, interval, at_most)
+        });
         if taken && replica.is_some() {
             self.pool.note_probe();
         }

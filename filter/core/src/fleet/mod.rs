@@ -5,36 +5,39 @@
 //! ([`Fleet::release`]), or telling what it saw ([`Fleet::locate`], [`Fleet::report`]).
 
 mod backend;
+mod budgets;
 pub mod health;
 mod pool;
+mod queue;
 pub mod report;
 mod roster;
 mod server;
 
 pub use backend::Backend;
 pub use pool::{Replica, Seat, Upstream};
+pub use queue::QUEUE_POLL;
 pub use server::Viewpoint;
 
-use core::time::Duration;
 use std::sync::Arc;
 
+use self::budgets::TenantBudgets;
+use self::health::LoadWord;
 use self::pool::{Turn, Wish};
+use self::queue::Rounds;
 use self::report::{Report, SampleSource};
 use self::roster::Roster;
 use self::server::Pending;
 use crate::config::{Affinity, BackendId, Config, Rule};
-use crate::names::ReplicaChoice;
+use crate::guard::Wake;
+use crate::names::{Class, ReplicaChoice, Task};
 use crate::policy::routing::{self, View};
 use crate::request::Request;
 use crate::store::Namespace;
 use crate::store::keys::{Key, ReplicaKey};
-use crate::store::ledger::{Admitted, Claim, Ledger, QueueLimits, Slot};
+use crate::store::ledger::{Admitted, Claim, Entrant, Ledger, QueueLimits, Slot};
 use crate::store::makers::{self, Maker};
 use crate::time::Instant;
 use crate::wire::StateId;
-
-/// How often a worker with waiters looks for slots that other workers have given back.
-pub const QUEUE_POLL: Duration = Duration::from_millis(5);
 
 /// A replica, or a backend as a whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,8 +50,8 @@ pub struct Fleet {
     namespace: Namespace,
     backends: Roster,
     ledger: Ledger,
-    /// When to look for slots for this worker's waiters.
-    queue_poll: Option<Instant>,
+    rounds: Rounds,
+    budgets: TenantBudgets,
     /// When the first report since the last batch came.
     batch_began: Option<Instant>,
     /// A pending report may change where the next request goes.
@@ -64,6 +67,8 @@ fn viewpoint<'a>(now: Instant, request: &'a Request, avoids: &'a [Key]) -> Viewp
         share_draw: request.share_draw(),
         max_cv: to.max_cv(),
         client: Some(request.head().client),
+        model: Some(request.model_key()),
+        may_probe: request.head().endpoint.task != Task::TokenCount,
         shows_gaps: request.may_show_gaps(),
         avoids,
         is_pinned: to.is_pinned(),
@@ -162,8 +167,10 @@ impl Fleet {
         let first_token = rule
             .deadlines
             .first_token_for(request.estimated_input(), backend.settings().first_token);
-        let at_most = first_token.saturating_add(rule.deadlines.stall);
-        backend.take_probe(now, place.replica, rule, at_most).then_some(place)
+        let at_most = first_token
+            .saturating_add(rule.deadlines.stall)
+            .max(request.response_limit().unwrap_or_default());
+        backend.take_probe(now, place.replica, rule, request.model_key(), at_most).then_some(place)
     }
 
     /// Chooses the replica for a slot that a request has on this backend, which is the one in `to` for
@@ -244,18 +251,37 @@ impl Fleet {
         health.map_or(0.0, |health| health.prompts_ahead_ms(stream, asked, now))
     }
 
-    /// Asks for a slot, or changes what a waiter asks for. A `new_call` earns retry budget.
+    /// Asks for a slot. A `new_call` earns retry budget.
     pub fn claim(
         &mut self,
         now: Instant,
-        claim: &Claim,
-        queue: QueueLimits,
+        request: &Request,
+        entrant: &Entrant,
         new_call: bool,
     ) -> Admitted {
-        let admitted = self.ledger.claim(now, claim, queue, new_call);
-        if admitted == Admitted::Queued {
-            self.queue_poll.get_or_insert(now + QUEUE_POLL);
+        let admission = &request.rule().admission;
+        let all = admission.max_queued;
+        let class =
+            if entrant.claim.class == Class::Batch { admission.batch_part(all) } else { all };
+        if let (true, Some(tenant)) = (new_call, request.head().share) {
+            self.budgets.earn(tenant);
+            self.batch_began.get_or_insert(now);
         }
+        let most_bytes = admission.max_queued_size as u64;
+        let admitted =
+            self.ledger.enter(now, entrant, QueueLimits { all, class }, most_bytes, new_call);
+        if admitted == Admitted::Queued {
+            self.rounds.hurry(now, &self.ledger);
+        }
+        admitted
+    }
+
+    /// Changes what a waiter asks for. It keeps its place in the queue.
+    pub fn claim_again(&mut self, now: Instant, entrant: &Entrant) -> Admitted {
+        let limits = QueueLimits { all: u32::MAX, class: u32::MAX };
+        let admitted = self.ledger.enter(now, entrant, limits, u64::MAX, false);
+        self.rounds.note_change_of_mind(now, &mut self.ledger);
+        self.rounds.hurry(now, &self.ledger);
         admitted
     }
 
@@ -272,16 +298,17 @@ impl Fleet {
         (slot, would_get.and_then(|key| self.backend_with_key(key)))
     }
 
-    /// Pays for one retry, if the budget has room.
-    pub fn spend_retry(&mut self, now: Instant, ratio: f64) -> bool {
-        self.ledger.spend_retry(now, ratio)
+    /// Pays for one retry, if the proxy's budget and the tenant's have room.
+    pub fn spend_retry(&mut self, now: Instant, request: &Request) -> bool {
+        let ratio = request.rule().retry.budget_ratio;
+        let tenants = request.head().share.map_or(Some(1), |it| self.budgets.spend(now, it, ratio));
+        tenants.is_some_and(|tenants| self.ledger.spend_retry_among(now, ratio, tenants))
     }
 
     /// Gives back a slot, or with none a place in the queue.
     pub fn release(&mut self, now: Instant, attempt: u32, slot: Option<Slot>) {
         self.ledger.leave(now, attempt, slot);
-        // This worker's own waiters need not wait for the next poll.
-        self.queue_poll = self.ledger.has_waiters().then_some(now);
+        self.rounds.hurry(now, &self.ledger);
     }
 
     /// Takes a released slot again, free or not.
@@ -305,12 +332,12 @@ impl Fleet {
         }
     }
 
-    /// Starts or stops a server's loading clock.
-    pub fn set_loading(&mut self, now: Instant, place: Place, is_loading: bool) {
+    /// Starts or stops a server's clock for the loading of this request's model.
+    pub fn set_loading(&mut self, now: Instant, place: Place, request: &Request, word: LoadWord) {
         if let Some(backend) = self.backends.all_mut().get_mut(place.backend) {
-            backend.set_loading(now, place.replica, is_loading);
+            backend.set_loading(now, place.replica, request.model_key(), word);
             if place.replica.is_some() {
-                backend.set_loading(now, None, false);
+                backend.set_loading(now, None, request.model_key(), LoadWord::NotLoading);
             }
         }
     }
@@ -337,7 +364,8 @@ impl Fleet {
             namespace: namespace.clone(),
             backends: Roster::new(namespace, config),
             ledger: Ledger::new(namespace, owner),
-            queue_poll: None,
+            rounds: Rounds::default(),
+            budgets: TenantBudgets::new(namespace),
             batch_began: None,
             has_news: false,
         }
@@ -348,6 +376,7 @@ impl Fleet {
     }
 
     pub fn write_batch(&mut self, now: Instant) {
+        self.budgets.write(now);
         let backends = self.backends.all_mut().iter_mut();
         let some_are_left = backends.map(|it| it.publish(true)).filter(|left| *left).count() > 0;
         (self.batch_began, self.has_news) = (some_are_left.then_some(now), false);
@@ -357,19 +386,24 @@ impl Fleet {
         self.ledger.renew(now);
     }
 
-    /// When [`Self::next_slot`] next has something to do.
-    pub fn queue_poll(&self) -> Option<Instant> {
-        self.queue_poll
+    /// When [`Self::next_waiter`] next has something to do.
+    pub fn waiters_due(&self) -> Option<Instant> {
+        self.rounds.due()
     }
 
-    /// A waiter of this worker, and the slot that has come free for it.
-    pub fn next_slot(&mut self, now: Instant) -> Option<(u32, Slot)> {
-        self.queue_poll.filter(|due| *due <= now)?;
-        let started = self.ledger.next_start(now);
-        if started.is_none() {
-            self.queue_poll = self.ledger.has_waiters().then(|| now + QUEUE_POLL);
+    /// A waiter of this worker that has something to do.
+    pub fn next_waiter(&mut self, now: Instant) -> Option<(u32, Wake)> {
+        self.rounds.next(now, &mut self.ledger)
+    }
+
+    pub fn set_bell(&mut self, now: Instant, bell: Option<u32>) {
+        if self.ledger.set_bell(bell) {
+            self.ledger.renew(now);
         }
-        started
+    }
+
+    pub fn hear_bell(&mut self, now: Instant) {
+        self.rounds.hurry(now, &self.ledger);
     }
 
     /// Reads what all workers know, but for the figures of healthy replicas.

@@ -9,7 +9,7 @@ use crate::config::{self, Rule};
 use crate::names::Signal;
 use crate::policy::routing::View;
 use crate::store::Shared;
-use crate::store::keys::{Key, ReplicaKey, RuleKey};
+use crate::store::keys::{Key, ModelKey, ReplicaKey, RuleKey};
 use crate::time::Instant;
 
 /// What makes one request see a server differently from another.
@@ -22,6 +22,10 @@ pub struct Viewpoint<'a> {
     /// The caller's own CV limit.
     pub max_cv: Option<f64>,
     pub client: Option<u32>,
+    /// `None` stands for any.
+    pub model: Option<ModelKey>,
+    /// What becomes of it says something about the server.
+    pub may_probe: bool,
     /// Its answer will have gaps to measure, as far as is known.
     pub shows_gaps: bool,
     /// Replicas that it should not go to again.
@@ -40,6 +44,8 @@ impl<'a> Viewpoint<'a> {
             share_draw: 1.0 - f64::EPSILON,
             max_cv: None,
             client: None,
+            model: None,
+            may_probe: true,
             shows_gaps: true,
             avoids: &[],
             is_pinned: false,
@@ -65,6 +71,13 @@ pub struct Setting<'a> {
     pub backend: &'a config::Backend,
     /// For a replica, its pool's health.
     pub pool: Option<&'a ServerHealth>,
+}
+
+impl Setting<'_> {
+    /// The model that the backend is asked for, when a client asks for this one.
+    pub fn model(&self, asked: ModelKey) -> ModelKey {
+        if self.backend.model.is_some() { ModelKey::default() } else { asked }
+    }
 }
 
 /// What a write has brought about.
@@ -101,8 +114,8 @@ impl Server {
         self.health()?.rule(RuleKey::of(&rule.name))
     }
 
-    pub fn loading(&self, now: Instant) -> Option<Loading> {
-        self.health()?.loading().filter(|loading| loading.is_current(now))
+    pub fn loading(&self, now: Instant, model: Option<ModelKey>) -> Option<Loading> {
+        self.health()?.loads(model).find(|loading| loading.is_current(now))
     }
 
     pub fn limits<'a>(&self, now: Instant, setting: Setting<'_>, rule: &'a Rule) -> Limits<'a> {
@@ -122,7 +135,8 @@ impl Server {
             }
             .filter(|_| from.share_draw >= view.share);
             let fell_silent = self.health().is_some_and(ServerHealth::fell_silent);
-            view.probe_is_due = health.probe_is_due(now, interval)
+            view.probe_is_due = from.may_probe
+                && health.probe_is_due(now, interval)
                 && (from.shows_gaps || !health.needs_stream(now, interval, fell_silent));
             view.probe_is_pressing = health.probe_is_pressing(now, interval);
             if let Some((limit, cv)) = from.max_cv.zip(timing.and_then(|it| it.settled_cv()))
@@ -135,6 +149,9 @@ impl Server {
             if !view.paused_for.is_zero() && view.trouble != Some(Signal::Failures) {
                 view.trouble = Some(Signal::Throttled);
             }
+            if view.is(Signal::Failures) && self.health().is_some_and(ServerHealth::refuses_key) {
+                view.trouble = Some(Signal::KeyRejected);
+            }
             view.is_silent = view.share == 0.0 && health.timing().is_unanswered();
             view.has_open_failure = health.has_open_failure();
             view.last_served = health.last_served();
@@ -142,7 +159,7 @@ impl Server {
             view.typical_answer_ms = timing.and_then(|timing| timing.typical_answer_ms());
             view.first_token_ms = timing.and_then(|timing| timing.first_token_ms());
         }
-        if let Some(loading) = self.loading(now) {
+        if let Some(loading) = self.loading(now, from.model.map(|model| setting.model(model))) {
             view.trouble = Some(Signal::Loading);
             view.load_expired = now - loading.since() >= rule.deadlines.model_load;
             view.poll_is_due = loading.poll_is_due(now);
@@ -184,13 +201,13 @@ impl Server {
         let (written, lines) = self.shared.update(|health| {
             replica.into_iter().for_each(|replica| health.belong_to(replica));
             let (mut written, mut lines) = (Written::default(), Vec::new());
-            let was_loading = health.loading().is_some();
+            let was_loading = health.loads(None).next().is_some();
             for pending in &pending {
                 let news = apply(health, setting, replica, pending, &mut written);
                 lines.extend(news.map(|state| format!("(rule {}) is {state}", pending.rule.name)));
             }
             change(health);
-            match (was_loading, health.loading().is_some()) {
+            match (was_loading, health.loads(None).next().is_some()) {
                 (false, true) => lines.push("is loading its model".into()),
                 (true, false) => lines.push("is no longer loading".into()),
                 _ => {}

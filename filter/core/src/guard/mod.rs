@@ -1,18 +1,18 @@
 //! What the calls of one worker share under one configuration, and the work that belongs to no call.
 
+mod replies;
 mod timers;
 
 pub use crate::fleet::QUEUE_POLL;
+pub use replies::{models_reply, status_reply};
 
 use core::time::Duration;
 use std::rc::Rc;
 
 use self::timers::Timers;
 use crate::attempt::Context;
-use crate::client::Reply;
 use crate::config::{Config, LogTimelines};
 use crate::fleet::Fleet;
-use crate::headers::Headers;
 use crate::names::Outcome;
 use crate::request::Request;
 use crate::store::calls::CallRecord;
@@ -59,6 +59,10 @@ pub struct Guard {
 pub enum Wake {
     Timer,
     Slot(Slot),
+    /// It heads a line of waiters, whose choices may have changed.
+    Look,
+    /// Its place in a full queue has gone to another tenant.
+    PushedOut,
 }
 
 impl Guard {
@@ -90,7 +94,7 @@ impl Guard {
     /// When [`poll`](Self::poll) next has something to do.
     pub fn next_wake(&self) -> Option<Instant> {
         let times =
-            [self.timers.earliest(), self.fleet.queue_poll(), self.upkeep, self.batch_due()];
+            [self.timers.earliest(), self.fleet.waiters_due(), self.upkeep, self.batch_due()];
         times.into_iter().flatten().min()
     }
 
@@ -106,10 +110,21 @@ impl Guard {
             let status = self.outline(now);
             self.metrics.set_gauges(&status, false);
         }
-        if let Some((call, slot)) = self.fleet.next_slot(now) {
-            return Some((call, Wake::Slot(slot)));
-        }
-        self.timers.take_due(now).map(|call| (call, Wake::Timer))
+        self.fleet.next_waiter(now).or_else(|| Some((self.timers.take_due(now)?, Wake::Timer)))
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.fleet.waiters_due().is_some()
+    }
+
+    /// Another worker's [`Store::ring`] with this number will lead to [`Self::hear_bell`] here.
+    /// Without a bell, a worker with waiters polls.
+    pub fn set_bell(&mut self, now: Instant, bell: Option<u32>) {
+        self.fleet.set_bell(now, bell);
+    }
+
+    pub fn hear_bell(&mut self, now: Instant) {
+        self.fleet.hear_bell(now);
     }
 
     /// The worker's alarm is this late, so it has stood still: it was paused, or starved of CPU. The
@@ -227,14 +242,4 @@ impl Guard {
             self.metrics.count(&record, backend.map(|backend| backend.settings().name.as_str()));
         }
     }
-}
-
-/// The answer to a request for the status path, if it is one.
-pub fn status_reply(guard: &mut Guard, now: Instant, headers: &Headers) -> Option<Reply> {
-    let path = guard.config.status_path.as_ref()?;
-    if headers.path() != path.as_bytes() || headers.text(":method") != Some("GET") {
-        return None;
-    }
-    let body = serde_json::to_vec(&guard.status(now)).ok()?;
-    Some(Reply { status: 200, headers: vec![("cache-control", "no-store".into())], body })
 }

@@ -22,9 +22,16 @@ impl Budget {
         self.0.age(now, MEMORY).add_to_whole();
     }
 
-    pub fn spend(&mut self, now: Instant, ratio: f64) -> bool {
+    /// Whether it has had a call or a retry lately.
+    pub fn is_in_use(mut self, now: Instant) -> bool {
         let counts = self.0.age(now, MEMORY);
-        let allowed = counts.part() + 1.0 <= counts.whole() * ratio + FLOOR;
+        counts.whole() + counts.part() > 0.1
+    }
+
+    /// Each of the `tenants` that share it has the floor.
+    pub fn spend(&mut self, now: Instant, ratio: f64, tenants: u32) -> bool {
+        let counts = self.0.age(now, MEMORY);
+        let allowed = counts.part() + 1.0 <= counts.whole() * ratio + FLOOR * f64::from(tenants);
         if allowed {
             counts.add_to_part();
         }

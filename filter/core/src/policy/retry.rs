@@ -25,6 +25,8 @@ pub enum Cure {
     FasterBackend,
     /// A backend with another model, whose context may be longer.
     OtherModel,
+    /// Another backend. This one has done no work, so the retry adds no load.
+    OtherKey,
     /// Another backend, or the same one once it has loaded its model.
     LoadedModel,
 }
@@ -138,7 +140,7 @@ fn retry_now(
     let has_left_backend = targets.iter().any(|other| other.tried && !other.same);
     let is_first = !case.failed_over || (!target.sibling && !has_left_backend);
     let exempt = !target.same && is_first && target.view.trouble.is_none() && target.has_slot;
-    if !exempt && !pay() {
+    if !exempt && case.cure != Cure::OtherKey && !pay() {
         return Verdict::BudgetExhausted.into();
     }
     let verdict = match (target.same, target.sibling) {
@@ -157,7 +159,7 @@ fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
     if target.barred
         || (would_miss && case.cure == Cure::FasterBackend)
         || (loading && target.same)
-        || matches!(view.trouble, Some(Signal::Drained | Signal::Loading))
+        || matches!(view.trouble, Some(Signal::Drained | Signal::Loading | Signal::KeyRejected))
     {
         return None;
     }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::config::{BackendId, Config, Rule};
+use crate::config::{Backend, BackendId, Config, Rule};
 use crate::headers::label;
 use crate::names::header;
 use crate::store::keys::{BackendKey, ReplicaKey};
@@ -14,6 +14,8 @@ const LONGEST_DIRECTIVE: usize = 4096;
 pub struct Destinations {
     prefer: Vec<BackendId>,
     fallback: Vec<BackendId>,
+    /// Its rule routes, even if none of the backends takes it.
+    are_routed: bool,
     max_cv: Option<f64>,
     /// The request refers to what one backend has made, and perhaps one replica.
     is_pinned: bool,
@@ -36,6 +38,7 @@ impl Destinations {
         let own = Self {
             prefer: routing.prefer.clone(),
             fallback: routing.fallback.clone(),
+            are_routed: !routing.prefer.is_empty(),
             ..Self::default()
         };
         match directive {
@@ -48,7 +51,20 @@ impl Destinations {
 
     /// Whether the filter chooses the backend. If not, Envoy's route does.
     pub fn are_routed(&self) -> bool {
-        !self.prefer.is_empty()
+        self.are_routed
+    }
+
+    pub fn keep(&mut self, config: &Config, keeps: impl Fn(&Backend) -> bool) {
+        let keeps = |id: &BackendId| config.backends.get(*id).is_some_and(&keeps);
+        self.prefer.retain(keeps);
+        self.fallback.retain(keeps);
+    }
+
+    /// Whether it is routed, and no backend is left for it.
+    pub fn are_none(&self, config: &Config) -> bool {
+        let serves =
+            |id| config.backends.get(id).is_some_and(|it: &Backend| !it.drain || self.is_pinned);
+        self.are_routed && !self.all().any(serves)
     }
 
     /// Leaves only the maker, or if that is not one of them the first backend that is in service.
@@ -123,8 +139,7 @@ impl Destinations {
         let mut fallback = fallback.unwrap_or_else(|| self.all().collect());
         fallback.retain(|id| !prefer.contains(id));
         let directed = Self { prefer, fallback, max_cv: directive.max_observed_cv, ..self };
-        let serves =
-            |id| config.backends.get(id).is_some_and(|it: &crate::config::Backend| !it.drain);
+        let serves = |id| config.backends.get(id).is_some_and(|it: &Backend| !it.drain);
         let routes = !self.prefer.is_empty();
         if routes && (directed.prefer.is_empty() || !directed.all().any(serves)) {
             return Err("expected `prefer` to name a backend that is in service".into());

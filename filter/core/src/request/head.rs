@@ -24,6 +24,8 @@ pub struct Head {
     pub endpoint: Operation,
     pub class: Class,
     pub tenant: Option<TenantKey>,
+    /// Whose share of the queue and of the retry budget it uses. Calls with no tenant have one together.
+    pub share: Option<TenantKey>,
     /// Who sent it, as far as headers tell.
     pub client: u32,
     pub budget: Option<Duration>,
@@ -55,9 +57,11 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
     let full_path = String::from_utf8_lossy(full_path);
     let mapped = config.mapped_paths.iter().find(|(path, _)| path.matches(headers.path()));
     let known = Operation::recognise(method, &full_path);
+    let other_task =
+        || Operation::recognise_other_task(method, &full_path).filter(|_| config.goes_by_model());
     let endpoint = match mapped {
         Some((_, dialect)) => mapped_to((*dialect)?, method, known)?,
-        None => known?,
+        None => known.or_else(other_task)?,
     };
 
     let mut complaint = None;
@@ -79,6 +83,7 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
         endpoint,
         class: class.unwrap_or(Class::Interactive),
         tenant: tenant.map(TenantKey::of),
+        share: config.tenant_header.as_ref().map(|_| TenantKey::of(tenant.unwrap_or_default())),
         client: tenant.or_else(credential).map_or(0, key_of) as u32,
         budget,
         read_timeout: timeouts.map(|seconds| from_ms(seconds * 1e3)).min(),

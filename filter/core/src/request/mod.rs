@@ -16,13 +16,18 @@ use std::sync::Arc;
 
 use self::head::Head;
 use self::rules::PossibleRules;
-use crate::config::{Affinity, BackendId, Config, Rule};
+use crate::config::{Affinity, BackendId, Config, EMBEDDINGS, RERANK, Rule};
 use crate::headers::Headers;
+use crate::names::Task;
+use crate::store::keys::ModelKey;
 use crate::store::makers::Maker;
 use crate::wire::{RequestFacts, RequestScanner, StateId};
 
 /// An answer that is capped below this has too few gaps to measure.
 const FEWEST_TOKENS: u64 = 8;
+
+/// A request that is too large to hold is routed by a model that stands within this many bytes.
+pub const BODY_START: usize = 16 << 10;
 
 pub struct Request {
     head: Head,
@@ -34,6 +39,12 @@ pub struct Request {
     /// A hash of what the affinity header says, and of that or else of `prompt_cache_key`.
     named_by_header: Option<u64>,
     conversation_name: Option<u64>,
+    /// The bytes of its body that have come, and whether its model is among the first of them.
+    bytes: usize,
+    has_early_model: bool,
+    /// Its model as known at admission. That may be none.
+    model_key: ModelKey,
+    is_admitted: bool,
     route: Option<BackendId>,
     destinations: Destinations,
     start_unix_ms: u64,
@@ -50,6 +61,9 @@ impl Request {
         share_draw: f64,
     ) -> Option<Self> {
         let possible_rules = PossibleRules::new(config, headers, head.class);
+        if needs_own_rule(head.endpoint.task) && !possible_rules.iter().any(Rule::names_its_calls) {
+            return None;
+        }
         let routings = || possible_rules.iter().map(|rule| &rule.routing);
         let name = routings().find_map(|routing| headers.get(routing.affinity_header.as_ref()?));
         let named_by_header = name.and_then(StateId::of).map(StateId::hash);
@@ -67,6 +81,10 @@ impl Request {
             conversation_name: named_by_header,
             head,
             facts: None,
+            bytes: 0,
+            has_early_model: false,
+            model_key: ModelKey::default(),
+            is_admitted: false,
             route: None,
             destinations: Destinations::default(),
             start_unix_ms,
@@ -77,6 +95,8 @@ impl Request {
     pub fn push_body(&mut self, chunk: &[u8]) {
         if let Some(scanner) = &mut self.scanner {
             scanner.push(chunk);
+            self.bytes = scanner.bytes();
+            self.has_early_model |= scanner.model_end().is_some_and(|end| end <= BODY_START);
         }
     }
 
@@ -103,9 +123,33 @@ impl Request {
     /// Fixes the destinations under the current rule. The error says which of the filter's own
     /// headers is malformed, and how.
     pub fn fix_destinations(&mut self, config: &Config) -> Result<(), String> {
-        let directive = self.head.directive.take();
-        self.destinations = Destinations::new(config, &self.rule, directive.as_deref())?;
-        self.head.complaint.take().map_or(Ok(()), Err)
+        let directed = Destinations::new(config, &self.rule, self.head.directive.take().as_deref());
+        let complaint = directed.as_ref().err().cloned().or(self.head.complaint.take());
+        self.destinations = directed.or_else(|_| Destinations::new(config, &self.rule, None))?;
+        let (api, class) = (self.api(), self.head.class);
+        self.destinations.keep(config, |backend| backend.takes(api, class));
+        self.model_key = self.model().map(ModelKey::of).unwrap_or_default();
+        self.is_admitted = true;
+        complaint.map_or(Ok(()), Err)
+    }
+
+    /// After [`Self::fix_destinations`], for a body that is too large to hold: keeps the backends
+    /// that need no change to it. Says whether it can be routed at all.
+    pub fn forgo_body(&mut self, config: &Config) -> bool {
+        let has_model = self.head.endpoint.model.is_some();
+        let model = self.model().map(String::from);
+        self.destinations.keep(config, |it| has_model || it.model.is_none() || it.model == model);
+        let is_known = has_model || self.has_early_model || !self.possible_rules.route_by_model();
+        is_known && !self.destinations.are_none(config)
+    }
+
+    /// Its word in a backend's `apis`.
+    pub fn api(&self) -> &'static str {
+        match self.head.endpoint.task {
+            Task::Embeddings => EMBEDDINGS,
+            Task::Rerank => RERANK,
+            _ => self.head.endpoint.dialect.as_str(),
+        }
     }
 
     /// After [`Self::fix_destinations`]: it can only go to this maker of what it refers to.
@@ -167,7 +211,9 @@ impl Request {
     /// `None` while the path may only look like an LLM's, and the body has not told yet.
     pub fn is_llm_call(&self) -> Option<bool> {
         let head = &self.head;
-        if head.endpoint.is_certain() || head.names_llm_api {
+        if head.endpoint.task != Task::Generation {
+            self.is_other_task()
+        } else if head.endpoint.is_certain() || head.names_llm_api {
             Some(true)
         } else if head.length == Some(0) {
             Some(false)
@@ -177,6 +223,17 @@ impl Request {
             let by_body = self.facts.as_ref().and_then(RequestFacts::is_llm_call);
             if self.is_uploading() { by_body } else { by_body.or(Some(false)) }
         }
+    }
+
+    /// A call that asks for no answer is guarded only for the sake of its model.
+    fn is_other_task(&self) -> Option<bool> {
+        let is_known = match needs_own_rule(self.head.endpoint.task) {
+            true => self.rule.names_its_calls(),
+            false => self.head.endpoint.model.is_some() || self.model().is_some(),
+        };
+        let is_settled =
+            !self.is_uploading() || (self.is_admitted && needs_own_rule(self.head.endpoint.task));
+        (is_known || is_settled).then_some(is_known)
     }
 
     pub fn may_be_llm_call(&self) -> bool {
@@ -239,6 +296,38 @@ impl Request {
         self.facts.as_ref()?.model.as_deref()
     }
 
+    pub fn model_key(&self) -> ModelKey {
+        self.model_key
+    }
+
+    /// The size of its body, as far as is known.
+    pub fn size(&self) -> u64 {
+        self.head.length.unwrap_or(self.bytes as u64)
+    }
+
+    /// The rule's cap on its output, if it asks for any.
+    pub fn rule_cap(&self) -> Option<u64> {
+        self.rule
+            .max_output_tokens
+            .filter(|_| self.head.endpoint.task == Task::Generation)
+            .map(u64::from)
+    }
+
+    /// The lower of its own cap and the rule's.
+    pub fn output_cap(&self) -> Option<u64> {
+        self.facts
+            .as_ref()
+            .and_then(|facts| facts.output_cap)
+            .into_iter()
+            .chain(self.rule_cap())
+            .min()
+    }
+
+    /// How long an attempt may take if the answer comes in one piece.
+    pub fn response_limit(&self) -> Option<Duration> {
+        self.rule.deadlines.response_for(self.output_cap().unwrap_or(0))
+    }
+
     /// The input tokens by the size of the body, before any backend's correction.
     pub fn estimated_input(&self) -> u64 {
         self.facts.as_ref().map_or(0, |facts| facts.input_tokens)
@@ -248,4 +337,10 @@ impl Request {
     pub fn total(&self) -> Duration {
         self.rule.deadlines.total.min(self.head.budget.unwrap_or(Duration::MAX))
     }
+}
+
+/// A rule that is meant for chat would send these to a chat model, or to a fallback whose vectors
+/// do not match those that the caller has stored.
+fn needs_own_rule(task: Task) -> bool {
+    matches!(task, Task::Embeddings | Task::Rerank)
 }

@@ -25,6 +25,11 @@ impl PossibleRules {
         self.0.iter().map(|rule| &**rule)
     }
 
+    /// Whether the model decides which backends a call goes to.
+    pub fn route_by_model(&self) -> bool {
+        self.0.last().is_some_and(|last| self.iter().any(|rule| rule.routes_apart_from(last)))
+    }
+
     /// The first rule that matches. While the model is unknown, rules by model do not.
     pub fn first_for(&self, model: Option<&str>) -> Option<&Arc<Rule>> {
         self.0.iter().find(|rule| match (&rule.matches.model, model) {

@@ -13,6 +13,8 @@ pub struct Memory {
     pub writes: Cell<u32>,
     /// Every this many writes, one finds that another worker wrote first.
     pub contention: Cell<u32>,
+    /// The bells that have been rung, and not heard yet.
+    pub rung: RefCell<Vec<u32>>,
     metrics: RefCell<Vec<(String, u64)>>,
 }
 
@@ -56,6 +58,10 @@ impl Store for Memory {
         }
         values.insert(key.into(), (value.into(), next));
         true
+    }
+
+    fn ring(&self, bell: u32) {
+        self.rung.borrow_mut().push(bell);
     }
 }
 

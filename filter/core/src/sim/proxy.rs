@@ -148,7 +148,9 @@ impl<S: Servers> Sim<S> {
     pub fn start_worker_of(&mut self, proxy: &str, config: &Value, seed: u64) {
         let config = Config::parse(config.to_string().as_bytes()).unwrap();
         let metrics = Box::new(Metrics(self.memory.clone()));
-        self.workers.push(Some(Guard::new(config, proxy, self.memory.clone(), metrics, seed)));
+        let mut guard = Guard::new(config, proxy, self.memory.clone(), metrics, seed);
+        guard.set_bell(START + self.now, Some(self.workers.len() as u32));
+        self.workers.push(Some(guard));
     }
 
     pub fn workers(&self) -> usize {
@@ -230,6 +232,9 @@ impl<S: Servers> Sim<S> {
 
     /// Moves to the next moment at which anything happens. Says whether that was by `until`.
     fn step(&mut self, until: Option<Duration>) -> bool {
+        for bell in self.memory.rung.take() {
+            self.workers[bell as usize].iter_mut().for_each(|it| it.hear_bell(START + self.now));
+        }
         let ticks = self.workers.iter().flatten().filter_map(|it| Some(it.next_wake()? - START));
         let clients = self.streams.values().flat_map(|it| [it.upload_resumes, it.leaves]).flatten();
         let next = ticks.chain(clients).chain(self.servers.next_due()).min();

@@ -34,4 +34,4 @@ macro_rules! key_types {
     )+};
 }
 
-key_types!(BackendKey, CallKey, ReplicaKey, RuleKey, TenantKey);
+key_types!(BackendKey, CallKey, ModelKey, ReplicaKey, RuleKey, TenantKey);

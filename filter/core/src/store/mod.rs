@@ -12,8 +12,8 @@ mod tests;
 
 use std::rc::Rc;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Changes with the layout of any value, so that two releases in one proxy never misread each other.
 const LAYOUT: &str = "tokenclock/1";
@@ -30,6 +30,8 @@ pub trait Store {
     fn get(&self, key: &str) -> Option<(Vec<u8>, u32)>;
     /// Writes, unless the key exists with another version.
     fn swap(&self, key: &str, value: &[u8], version: u32) -> bool;
+    /// Wakes the worker that has this bell; see [`Guard::set_bell`](crate::guard::Guard::set_bell).
+    fn ring(&self, _bell: u32) {}
 }
 
 /// The part of the store that belongs to one plugin.
@@ -52,10 +54,21 @@ impl Namespace {
         })
     }
 
+    pub(crate) fn ring(&self, bell: u32) {
+        self.store.ring(bell);
+    }
+
     pub fn value<T: Default>(&self, name: &str) -> Shared<T> {
         let (store, key) = (self.store.clone(), [&self.prefix, name].concat());
         Shared { store, key, copy: T::default(), written: Vec::new(), version: ABSENT }
     }
+}
+
+/// Reads the last field of a value, which an earlier release does not write.
+pub(crate) fn read_if_there<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(from).unwrap_or_default())
 }
 
 /// A value in the store, and this worker's copy of it.

@@ -55,7 +55,7 @@ fn replica(
     let (rule, view) =
         views.max_by_key(|(rule, view)| (view.rank(), server.health_under(rule).is_some()))?;
     let own = server.health_under(rule);
-    let reason = view.trouble.map(|signal| match (server.loading(now), own) {
+    let reason = view.trouble.map(|signal| match (server.loading(now, None), own) {
         (Some(loading), _) => {
             format!("loading its model for {} s", (now - loading.since()).as_secs())
         }

@@ -6,8 +6,8 @@
 use hashbrown::HashMap;
 
 use super::record::AttemptRecord;
-use super::status::Status;
-use crate::names::{Mode, Outcome};
+use super::status::{HealthStatus, Status};
+use crate::names::{Mode, Outcome, Signal, Task};
 use crate::time::to_ms;
 
 /// Upper bounds in input tokens, and the value of `input_band`.
@@ -50,6 +50,7 @@ enum Metric {
     BackendGap,
     BackendLoaded,
     Replicas,
+    KeyRejected,
 }
 
 impl Metric {
@@ -74,6 +75,7 @@ impl Metric {
             Self::BackendGap => (Gauge, "tokenclock_backend_gap_mean_ms"),
             Self::BackendLoaded => (Gauge, "tokenclock_backend_loaded"),
             Self::Replicas => (Gauge, "tokenclock_replicas"),
+            Self::KeyRejected => (Gauge, "tokenclock_backend_key_rejected"),
         }
     }
 }
@@ -162,6 +164,9 @@ impl Metrics {
 
         if (if mode == Mode::Observe { attempt.ended_as } else { outcome }) == Outcome::Ok {
             record(of(Metric::CompletedRequests), Some(1.0));
+            if attempt.task == Task::TokenCount {
+                return;
+            }
             for (kind, tokens) in [
                 ("input", input_tokens),
                 ("output", attempt.output_tokens()),
@@ -184,6 +189,10 @@ impl Metrics {
         for backend in &status.backends {
             let of = |metric| Series::of(metric).backend(&backend.name);
             self.record(of(Metric::InFlight), backend.in_flight.into());
+            let is_key =
+                |it: &HealthStatus| it.signal.as_deref() == Some(Signal::KeyRejected.as_str());
+            let refuses_key = !retiring && backend.health.iter().any(is_key);
+            self.record(of(Metric::KeyRejected), u8::from(refuses_key).into());
             for state in REPLICA_STATES.into_iter().filter(|_| backend.hosts.is_some()) {
                 let count = backend
                     .replicas

@@ -110,6 +110,8 @@ impl Notes {
             tenant: self.tenant,
             region: region.or(config.region.as_ref()).cloned(),
             dialect: Some(request.head().endpoint.dialect.as_str().into()),
+            task: Some(record.task.as_str().into()),
+            output_cap: request.output_cap(),
             model: request.model().map(|model| label(model.as_bytes())),
             backend_model: self.backend_model,
             streaming: knows_streaming.then(|| request.streams()),
@@ -162,7 +164,7 @@ fn add_times(timeline: &mut Timeline, record: &AttemptRecord, request: &Request)
     timeline.deadlines = Some(AppliedDeadlines {
         queue_ms: Some(to_ms(limits.queue)),
         first_token_ms: spans.first_token_limit.map(to_ms),
-        response_ms: None,
+        response_ms: request.response_limit().filter(|_| !request.streams()).map(to_ms),
         stall_ms: request.streams().then(|| to_ms(stall)),
         total_ms: Some(to_ms(request.total())),
     });

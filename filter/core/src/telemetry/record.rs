@@ -8,7 +8,7 @@ use crate::attempt::life::Attempt;
 use crate::attempt::placement::Reason;
 use crate::config::{BackendId, Rule};
 use crate::gaps::GapStats;
-use crate::names::{Mode, Outcome, ReplicaChoice};
+use crate::names::{Mode, Outcome, ReplicaChoice, Task};
 use crate::policy::retry::Decision;
 use crate::request::Request;
 use crate::store::calls::CallRecord;
@@ -18,6 +18,7 @@ use crate::time::Instant;
 pub struct AttemptRecord {
     pub attempt: u32,
     pub mode: Mode,
+    pub task: Task,
     pub rule: Arc<Rule>,
     pub backend: Option<BackendId>,
     /// `None` if it was never dispatched.
@@ -79,6 +80,7 @@ impl AttemptRecord {
         Self {
             attempt: attempt.number(),
             mode,
+            task: request.head().endpoint.task,
             rule: request.rule().clone(),
             backend: attempt.backend(),
             reason: attempt.placement().map(|placement| placement.reason),

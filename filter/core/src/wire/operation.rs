@@ -5,6 +5,7 @@ use core::ops::Range;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::dialects::Api;
+use crate::names::Task;
 
 /// What is escaped in a model's name. Vertex AI writes a model's version after a plain `@`.
 const ESCAPED: &AsciiSet =
@@ -14,10 +15,36 @@ const STANDARD_PATHS: [&str; 3] = ["/v1/completions", "/v1/responses", "/v1beta/
 /// Vertex AI serves Anthropic's token count as if it were a model of this name.
 const TOKEN_COUNT_MODEL: &str = "count-tokens";
 
+/// The calls that name a model but write no answer, and the dialect of their errors.
+const OTHER_TASKS: &[(Task, Api, Route)] = &[
+    (Task::Embeddings, Api::Ollama, Route::new("/api/embed", Some(false))),
+    (Task::Embeddings, Api::Ollama, Route::new("/api/embeddings", Some(false))),
+    (Task::Embeddings, Api::Chat, Route::with_model("/deployments/", "/embeddings", Some(false))),
+    (Task::Embeddings, Api::Chat, Route::new("/embeddings", Some(false))),
+    (Task::Embeddings, Api::Cohere, Route::new("/embed", Some(false))),
+    (Task::Embeddings, Api::Gemini, Route::with_model("/models/", ":embedContent", Some(false))),
+    (
+        Task::Embeddings,
+        Api::Gemini,
+        Route::with_model("/models/", ":batchEmbedContents", Some(false)),
+    ),
+    (Task::Rerank, Api::Chat, Route::new("/rerank", Some(false))),
+    (Task::Rerank, Api::Chat, Route::new("/reranking", Some(false))),
+    (Task::Rerank, Api::Chat, Route::new("/score", Some(false))),
+    (Task::TokenCount, Api::Anthropic, Route::new("/messages/count_tokens", Some(false))),
+    (Task::TokenCount, Api::Responses, Route::new("/responses/input_tokens", Some(false))),
+    (Task::TokenCount, Api::Gemini, Route::with_model("/models/", ":countTokens", Some(false))),
+    (Task::TokenCount, Api::Bedrock, Route::with_model("/model/", "/count-tokens", Some(false))),
+    (Task::TokenCount, Api::Chat, Route::new("/tokenize", Some(false))),
+    (Task::TokenCount, Api::Chat, Route::new("/detokenize", Some(false))),
+    (Task::Compaction, Api::Responses, Route::new("/responses/compact", Some(false))),
+];
+
 /// What the method and the path of an LLM call say about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Operation {
     pub dialect: Api,
+    pub task: Task,
     /// The model, where the path names it.
     pub model: Option<String>,
     /// Whether the call streams, where the path decides it.
@@ -68,7 +95,7 @@ impl Route {
 impl Operation {
     /// The operation of a path that the user has mapped to `dialect`.
     pub fn of(dialect: Api) -> Self {
-        Self { dialect, model: None, streams: None, certain: true }
+        Self { dialect, task: Task::Generation, model: None, streams: None, certain: true }
     }
 
     /// Recognises what may be an LLM call by its method and its path, which may have a query.
@@ -76,14 +103,22 @@ impl Operation {
         if method == "GET" {
             return Some(Self { streams: Some(true), ..Self::of(resumed_stream(path)?) });
         }
-        let (dialect, route, model) = (method == "POST").then(|| find_route(path))??;
+        Self::at(path, (method == "POST").then(|| find_generation(path))??)
+    }
+
+    /// Recognises a call that names a model but asks it for no answer, such as for embeddings.
+    pub fn recognise_other_task(method: &str, path: &str) -> Option<Self> {
+        Self::at(path, (method == "POST").then(|| find_other_task(path))??)
+    }
+
+    fn at(path: &str, (task, dialect, route, model): Found) -> Option<Self> {
         let model = match path.get(model) {
             Some(TOKEN_COUNT_MODEL) => return None,
             None | Some("") => None,
             Some(model) => Some(percent_decode_str(model).decode_utf8_lossy().into_owned()),
         };
         let certain = !route.ambiguous || STANDARD_PATHS.contains(&split_query(path).0);
-        Some(Self { dialect, model, streams: route.streams, certain })
+        Some(Self { dialect, task, model, streams: route.streams, certain })
     }
 
     /// Whether the path alone shows an LLM call. If not, the body decides: see
@@ -94,8 +129,9 @@ impl Operation {
 
     /// `path` with another model in it. None if the path does not name the model.
     pub fn path_with_model(&self, path: &str, model: &str) -> Option<String> {
-        let (_, _, place) =
-            find_route(path).filter(|(.., place)| self.model.is_some() && !place.is_empty())?;
+        let (.., place) = find_generation(path)
+            .or_else(|| find_other_task(path))
+            .filter(|(.., place)| self.model.is_some() && !place.is_empty())?;
         let model = match self.dialect {
             Api::Gemini => model.trim_start_matches("models/"),
             _ => model,
@@ -116,14 +152,24 @@ fn split_query(path: &str) -> (&str, &str) {
     (path.trim_end_matches('/'), query)
 }
 
-fn find_route(path: &str) -> Option<(Api, &'static Route, Range<usize>)> {
+/// With the place of the path's model.
+type Found = (Task, Api, &'static Route, Range<usize>);
+
+fn find_other_task(path: &str) -> Option<Found> {
+    let (path, _) = split_query(path);
+    OTHER_TASKS
+        .iter()
+        .find_map(|(task, api, route)| Some((*task, *api, route, route.find_model(path)?)))
+}
+
+fn find_generation(path: &str) -> Option<Found> {
     let (path, _) = split_query(path);
     Api::ALL.iter().find_map(|dialect| {
         dialect
             .spec()
             .routes
             .iter()
-            .find_map(|route| Some((*dialect, route, route.find_model(path)?)))
+            .find_map(|route| Some((Task::Generation, *dialect, route, route.find_model(path)?)))
     })
 }
 

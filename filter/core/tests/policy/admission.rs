@@ -123,6 +123,11 @@ fn ever_new_tenants_and_models_leave_nothing_behind() {
             sim.call(Ask::chat().header("x-tenant", &name).with("model", json!(name)));
             sim.run(10);
         }
+        // The latest tenants have a retry budget each, for as long as their calls count.
+        assert!(sim.memory.size().1 < 2500);
+        sim.run(30_000);
+        sim.call(Ask::chat());
+        sim.run(1000);
         sim.memory.size()
     };
     let [(keys, bytes, metrics), later] = [0, 300].map(&mut round);

@@ -137,8 +137,12 @@ fn all_who_wait_for_a_model_share_one_clock_and_one_poller() {
     let mut sim = alone(json!({ "model_load": "2s" }));
     sim.play("a", [Script::loading()]);
     let calls = sim.traffic(&Ask::chat(), 10, 100);
-    assert!(
-        calls.iter().all(|it| it.result().0 == "model_load_timeout" && it.ended == Some(2010.0))
+    let ends: Vec<_> = calls.iter().map(|it| (it.result().0, it.ended)).collect();
+    assert_eq!(ends[1..], [("model_load_timeout", Some(2010.0)); 9]);
+    // The first has the poll that is due just then, and awaits its answer.
+    assert_eq!(
+        (ends[0], calls[0].visits.last().unwrap().at),
+        (("model_load_timeout", Some(2020.0)), 2010.0)
     );
     let polls: usize = calls.iter().map(|call| call.visits.len()).sum();
     assert!((6..=9).contains(&polls), "{polls} polls in 2 s");

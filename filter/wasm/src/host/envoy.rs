@@ -131,6 +131,10 @@ impl Store for Envoy {
     fn swap(&self, key: &str, value: &[u8], version: u32) -> bool {
         hostcalls::set_shared_data(key, Some(value), Some(version)).is_ok()
     }
+
+    fn ring(&self, bell: u32) {
+        self.enqueue(bell);
+    }
 }
 
 impl Sink for Envoy {

@@ -58,7 +58,7 @@ impl Stream {
         learn_cluster(&mut call, env);
         let needs_body = || call.needs_body(&env.guard);
         Some(Self {
-            request: RequestSide::new(headers, end, env.guard.config.buffer_limit, needs_body),
+            request: RequestSide::new(headers, end, &env.guard.config, needs_body),
             response: ResponseSide::new(),
             misrouted: headers.get(header::BACKEND).is_some(),
             call,
@@ -109,7 +109,7 @@ impl Stream {
         if self.request.is_undispatched() {
             env.header_pause = HeaderPauseSupport::On;
         }
-        let chunk = self.request.read(&env.host, piece, env.guard.config.buffer_limit);
+        let chunk = self.request.read(&env.host, piece, &env.guard.config);
         let upload = self.request.upload();
         self.call.request_body(&mut env.guard, env.now, &chunk, upload.has_ended());
         let could_keep = || env.header_pause == HeaderPauseSupport::On && self.call.enforces();

@@ -1,6 +1,7 @@
 //! The request side of a stream: paused until it is dispatched, and changed on its way.
 
 use tokenclock_core::client::Reply;
+use tokenclock_core::config::Config;
 use tokenclock_core::headers::Headers;
 use tokenclock_core::time::Instant;
 use tokenclock_core::wire::{Edit, apply_edits};
@@ -57,10 +58,10 @@ impl RequestSide {
     pub fn new(
         headers: &Headers,
         end: bool,
-        buffer_limit: usize,
+        config: &Config,
         needs_body: impl FnOnce() -> bool,
     ) -> Self {
-        let upload = Upload::new(headers.number("content-length"), end, buffer_limit);
+        let upload = Upload::new(headers.number("content-length"), end, config);
         // Reading a small body first means that even a refused request has its model in the
         // timeline, and that an upload takes no slot.
         let reads_first = upload.has_little_to_come() || needs_body();
@@ -129,16 +130,19 @@ impl RequestSide {
     }
 
     /// The bytes that are new in this callback.
-    pub fn read(&mut self, host: &impl Host, piece: Piece, buffer_limit: usize) -> Vec<u8> {
+    pub fn read(&mut self, host: &impl Host, piece: Piece, config: &Config) -> Vec<u8> {
         self.set_watch(None);
         let chunk = self.buffer.read_new(host, piece);
-        self.upload.advance(piece, chunk.len(), self.buffer.len(), buffer_limit);
+        self.upload.advance(piece, chunk.len(), self.buffer.len(), config);
         chunk
     }
 
     pub fn next(&self) -> Next {
         let (ended, too_large) = (self.upload.has_ended(), self.upload.is_too_large());
         match self.state {
+            State::Undispatched { admit: Admit::AfterBody, .. } if self.upload.lacks_start() => {
+                Next::Buffer
+            }
             State::Undispatched { .. } if too_large => Next::Admit { can_wait: false },
             State::Undispatched { admit: Admit::AfterBody, .. } if !ended => Next::Buffer,
             State::Undispatched { .. } => Next::Admit { can_wait: true },

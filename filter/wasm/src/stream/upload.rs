@@ -1,6 +1,7 @@
 //! How much of a request's body has come, and whether Envoy can keep all of it.
 
-use tokenclock_core::call::SMALL_BODY;
+use tokenclock_core::call::{BODY_START, SMALL_BODY};
+use tokenclock_core::config::Config;
 
 use crate::host::Piece;
 
@@ -12,27 +13,29 @@ pub struct Upload {
     to_come: Option<i64>,
     ended: bool,
     too_large: bool,
+    lacks_start: bool,
 }
 
 impl Upload {
-    pub fn new(length: Option<u64>, ended: bool, buffer_limit: usize) -> Self {
-        let most = (buffer_limit - HEADROOM) as u64;
+    pub fn new(length: Option<u64>, ended: bool, config: &Config) -> Self {
+        let most = most_held(config, true) as u64;
         Self {
             to_come: length.and_then(|length| length.try_into().ok()),
             ended,
             too_large: length.is_some_and(|length| length > most),
+            lacks_start: false,
         }
     }
 
     /// A piece has brought `new` bytes, and Envoy now has `buffered`.
-    pub fn advance(&mut self, piece: Piece, new: usize, buffered: usize, buffer_limit: usize) {
+    pub fn advance(&mut self, piece: Piece, new: usize, buffered: usize, config: &Config) {
         self.to_come = self.to_come.map(|bytes| bytes - new as i64);
         // Over HTTP/1.1 the end comes in a callback of its own. Waiting for it would make Envoy buffer.
         self.ended = piece.is_last() || self.to_come == Some(0);
-        // A body of unknown length is let go early, since its next chunk may be of any size.
         let size_is_known = self.has_declared_length() || piece.is_last();
-        let most = if size_is_known { buffer_limit - HEADROOM } else { buffer_limit / 4 };
-        self.too_large |= buffered > most;
+        self.too_large |= buffered > most_held(config, size_is_known);
+        self.lacks_start =
+            config.max_request_size.is_some() && !self.ended && buffered < BODY_START;
     }
 
     pub fn has_declared_length(&self) -> bool {
@@ -49,5 +52,20 @@ impl Upload {
 
     pub fn is_too_large(&self) -> bool {
         self.too_large
+    }
+
+    /// Whether more of it should come before it is routed, however large it is.
+    pub fn lacks_start(&self) -> bool {
+        self.lacks_start
+    }
+}
+
+fn most_held(config: &Config, size_is_known: bool) -> usize {
+    match config.max_request_size {
+        // Envoy's routes allow for one more read.
+        Some(most) => most,
+        None if size_is_known => config.buffer_limit - HEADROOM,
+        // Its next chunk may be of any size.
+        None => config.buffer_limit / 4,
     }
 }

@@ -1,4 +1,4 @@
-//! A backend that says it is loading its model has one clock and one paced poller.
+//! A model that a server says it is loading has one clock and one paced poller.
 
 use core::time::Duration;
 
@@ -12,6 +12,16 @@ const SLOWEST_POLL: Duration = Duration::from_secs(5);
 
 /// With no word for this long, the load is taken to be over, and another starts a new clock.
 const STALE: Duration = Duration::from_secs(20);
+
+/// What an attempt has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoadWord {
+    NotLoading,
+    /// The server is loading the model that was asked for. It may serve others meanwhile.
+    Model,
+    /// It takes no connections yet.
+    Server,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Loading {

@@ -12,31 +12,34 @@ mod signals;
 mod standing;
 
 pub use limits::Limits;
-pub use loading::Loading;
+pub use loading::{LoadWord, Loading};
 pub use standing::{Health, State};
 
 use core::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use self::prefill::Prefill;
 use self::repeats::Repeats;
 use self::siblings::{Pace, Siblings};
 use super::report::{Arrival, Failure, FirstToken, Report, SampleSource};
-use crate::store::keys::{ReplicaKey, RuleKey};
+use crate::store::keys::{ModelKey, ReplicaKey, RuleKey};
+use crate::store::read_if_there;
 use crate::time::Instant;
 
 /// Rules come and go with reloads; those used least recently make way.
 const MOST_RULES: usize = 64;
+const MOST_LOADING_MODELS: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ServerHealth {
     last_active: Option<Instant>,
+    /// It holds for every model.
     loading: Option<Loading>,
     /// Reported input tokens for each estimated one.
     token_ratio: evidence::Ewma,
     rules: Vec<(RuleKey, Health)>,
-    #[serde(skip_serializing_if = "Tail::is_empty", deserialize_with = "Tail::read_if_there")]
+    #[serde(skip_serializing_if = "Tail::is_empty", deserialize_with = "read_if_there")]
     tail: Tail,
 }
 
@@ -53,15 +56,15 @@ struct Tail {
     /// Probes in a row that have cost their callers time.
     costly_probes: u8,
     siblings: Siblings,
+    /// The latest first.
+    loading_models: Vec<(ModelKey, Loading)>,
+    /// It has refused the proxy's key, and served nothing since.
+    refuses_key: bool,
 }
 
 impl Tail {
     fn is_empty(&self) -> bool {
         *self == Self::default()
-    }
-
-    fn read_if_there<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Ok(Self::deserialize(from).unwrap_or_default())
     }
 }
 
@@ -98,9 +101,15 @@ impl ServerHealth {
         self.tail.heard
     }
 
-    /// The last word of a model load, however old.
-    pub fn loading(&self) -> Option<Loading> {
-        self.loading
+    /// The last words of loads that hold up this model, or with none any model. They may be old.
+    pub fn loads(&self, model: Option<ModelKey>) -> impl Iterator<Item = Loading> {
+        let models =
+            self.tail.loading_models.iter().filter(move |it| model.is_none_or(|key| key == it.0));
+        self.loading.into_iter().chain(models.map(|(_, loading)| *loading))
+    }
+
+    pub fn refuses_key(&self) -> bool {
+        self.tail.refuses_key
     }
 
     pub fn fell_silent(&self) -> bool {
@@ -109,7 +118,8 @@ impl ServerHealth {
 
     /// Whether it is healthy under every rule, with no failure since its last success.
     pub fn is_spotless(&self, now: Instant) -> bool {
-        self.loading.is_none() && self.rules.iter().all(|(_, health)| health.is_spotless(now))
+        !self.loads(None).any(|loading| loading.is_current(now))
+            && self.rules.iter().all(|(_, health)| health.is_spotless(now))
     }
 
     /// A backend that this proxy has never heard from may have been idle for any time.
@@ -155,8 +165,15 @@ impl ServerHealth {
         }
     }
 
-    pub fn set_loading(&mut self, now: Instant, is_loading: bool) {
-        self.loading = is_loading.then(|| Loading::confirm(self.loading, now));
+    pub fn set_loading(&mut self, now: Instant, model: ModelKey, word: LoadWord) {
+        let known = self.loads(Some(model)).find(|loading| loading.is_current(now));
+        self.loading = (word == LoadWord::Server).then(|| Loading::confirm(known, now));
+        let models = &mut self.tail.loading_models;
+        models.retain(|(other, loading)| *other != model && loading.is_current(now));
+        if word == LoadWord::Model {
+            models.truncate(MOST_LOADING_MODELS - 1);
+            models.insert(0, (model, Loading::confirm(known, now)));
+        }
     }
 
     /// Takes the turn to test the server under this rule, if one is due. No other probe follows
@@ -165,10 +182,13 @@ impl ServerHealth {
         &mut self,
         now: Instant,
         rule: RuleKey,
+        model: ModelKey,
         interval: Duration,
         at_most: Duration,
     ) -> bool {
-        match self.loading.as_mut().filter(|loading| loading.is_current(now)) {
+        let own =
+            self.tail.loading_models.iter_mut().filter(|it| it.0 == model).map(|it| &mut it.1);
+        match self.loading.iter_mut().chain(own).find(|loading| loading.is_current(now)) {
             Some(loading) => loading.take_poll(now, interval),
             None => self.with_rule(rule, |health| health.take_probe(now, interval, at_most)),
         }
@@ -191,6 +211,9 @@ impl ServerHealth {
         let Entry { at, rule, limits, by, report } = entry;
         self.note_activity(at, report);
         let Some(report) = self.explain(entry) else { return (report, None) };
+        let refused_key = self.tail.refuses_key;
+        let is_refusal = matches!(report, Report::Failed(Failure::Key));
+        self.tail.refuses_key |= is_refusal;
         let mut costly_probes = self.tail.costly_probes;
         let news = self.with_rule(rule, |health| {
             let before = health.standing(at);
@@ -203,7 +226,9 @@ impl ServerHealth {
             (health.standing(at) != before).then(|| health.describe(at, limits))
         });
         self.tail.costly_probes = costly_probes;
-        (report, news)
+        let refusal =
+            (is_refusal && !refused_key).then(|| "loaded: it refuses the proxy's key".into());
+        (report, refusal.or(news))
     }
 
     /// Adds a replica's report to its pool's figures and baselines. It is not held against the pool.
@@ -222,7 +247,10 @@ impl ServerHealth {
             Report::Usage { estimated, reported } => self.learn_tokens(estimated, reported),
             Report::FirstToken(_, Arrival::InTime | Arrival::Late)
             | Report::Gaps { .. }
-            | Report::Completed { .. } => self.last_active = self.last_active.max(Some(at)),
+            | Report::Completed { .. } => {
+                self.last_active = self.last_active.max(Some(at));
+                self.tail.refuses_key = false;
+            }
             _ => {}
         }
     }

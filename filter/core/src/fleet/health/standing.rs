@@ -375,7 +375,8 @@ impl Health {
                     self.failures.note_mid_stream();
                 }
                 let returning = current && matches!(self.state, State::Returning { .. });
-                let failing = self.failures.add(now, by, &served, returning);
+                let failing =
+                    self.failures.add(now, by, &served, returning) || failure == Failure::Key;
                 (failing.then_some(Signal::Failures), Some(false))
             }
             Report::Throttled(wait) => {

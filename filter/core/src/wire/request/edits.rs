@@ -5,6 +5,9 @@ use core::ops::Range;
 use crate::wire::dialects::CapRules;
 use crate::wire::shape::{Json, Value};
 
+/// The names of a chat call's [caps](Places::caps).
+const CHAT_CAPS: [&str; 3] = ["max_completion_tokens", "max_tokens", "n_predict"];
+
 /// Replaces `range` of the request body with `text`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edit {
@@ -121,7 +124,8 @@ impl Editor<'_> {
     }
 
     /// Lowers or adds the cap. It stays above `limit` only as far as a valid request needs.
-    pub fn cap_output(&mut self, rules: &CapRules, limit: u64) {
+    /// `field` is the one name under which the server takes a cap, if the operator has said so.
+    pub fn cap_output(&mut self, rules: &CapRules, limit: u64, field: Option<&str>) {
         let places = self.places;
         let budget = places.thinking_budget.as_ref().and_then(|(budget, least)| {
             let tokens = budget.tokens?;
@@ -129,7 +133,11 @@ impl Editor<'_> {
         });
         // A request whose thinking budget is not below its cap is refused.
         let max = limit.max(rules.least).max(budget.map_or(0, |(.., least)| least + 1));
-        if !self.write_cap(rules, max) {
+        let changed = match field {
+            Some(field) => self.write_cap_as(field, rules, max),
+            None => self.write_cap(rules, max),
+        };
+        if !changed {
             return;
         }
         if let Some((budget, tokens, least)) = budget
@@ -164,6 +172,24 @@ impl Editor<'_> {
             changed = true;
         }
         changed
+    }
+
+    /// Lowers every cap, and sees to it that one is named `field`.
+    fn write_cap_as(&mut self, field: &str, rules: &CapRules, max: u64) -> bool {
+        let (before, lowest) =
+            (self.edits.len(), self.places.output_cap(rules).map_or(max, |it| it.min(max)));
+        let mut has_field = false;
+        for (name, cap) in CHAT_CAPS.iter().zip(&self.places.caps) {
+            let (Some(cap), is_field) = (cap, *name == field) else { continue };
+            has_field |= is_field;
+            if (is_field || !cap.is_null) && cap.as_cap(rules).is_none_or(|tokens| tokens > max) {
+                self.set(cap, lowest);
+            }
+        }
+        if !has_field {
+            self.add_member(None, format!("\"{field}\":{lowest}"));
+        }
+        !has_field || self.edits.len() > before
     }
 
     fn set(&mut self, limit: &Limit, tokens: u64) {

@@ -34,6 +34,16 @@ impl RequestScanner {
         self.fields.read_whole_prompt();
     }
 
+    /// The bytes that it has read.
+    pub(crate) fn bytes(&self) -> usize {
+        self.len
+    }
+
+    /// How far into the body its model stands, once that has come.
+    pub(crate) fn model_end(&self) -> Option<usize> {
+        self.fields.places().model.as_ref().map(|place| place.end)
+    }
+
     pub fn push(&mut self, chunk: &[u8]) {
         self.scanner.push(chunk, self.len, &mut self.fields);
         self.len = self.len.saturating_add(chunk.len());
@@ -159,13 +169,27 @@ impl RequestFacts {
     /// The edits, in order, that put `model` in the body and keep its output within
     /// `max_output_tokens`. Only an LLM call whose body is a whole JSON object gets any.
     pub fn edits(&self, model: Option<&str>, max_output_tokens: Option<u64>) -> Vec<Edit> {
+        self.edits_with(model, max_output_tokens, None)
+    }
+
+    /// The same for a server that takes a chat call's cap under the name `cap_field`.
+    pub fn edits_with(
+        &self,
+        model: Option<&str>,
+        max_output_tokens: Option<u64>,
+        cap_field: Option<&str>,
+    ) -> Vec<Edit> {
         let Some(body) = &self.editable else { return Vec::new() };
         let mut editor = body.places.editor();
         if let Some(model) = model.filter(|model| body.model.as_deref() != Some(model)) {
             editor.set_model(model, self.needs_model);
         }
         if let Some(max) = max_output_tokens {
-            editor.cap_output(&self.dialect.spec().cap, max);
+            editor.cap_output(
+                &self.dialect.spec().cap,
+                max,
+                cap_field.filter(|_| self.dialect == Api::Chat),
+            );
         }
         editor.into_edits()
     }

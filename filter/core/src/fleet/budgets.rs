@@ -1,0 +1,76 @@
+//! Each tenant's part of the retry budget, so that one whose calls all fail uses up only its own.
+
+use crate::policy::budget::Budget;
+use crate::store::keys::TenantKey;
+use crate::store::{Namespace, Shared};
+use crate::time::Instant;
+
+/// The tenant that has been quiet for longest is forgotten, and starts afresh.
+const MOST_TENANTS: usize = 64;
+
+/// Anyone may make up tenants, so only this many add to the retries that any traffic is allowed.
+const MOST_COUNTED: usize = 8;
+
+pub struct TenantBudgets {
+    /// The latest first.
+    shared: Shared<Vec<(TenantKey, Budget)>>,
+    /// The calls since the last write.
+    pending: Vec<(TenantKey, u32)>,
+}
+
+impl TenantBudgets {
+    pub fn new(namespace: &Namespace) -> Self {
+        Self { shared: namespace.value("budgets"), pending: Vec::new() }
+    }
+
+    pub fn earn(&mut self, tenant: TenantKey) {
+        let has_room = self.pending.len() < MOST_TENANTS;
+        match self.pending.iter_mut().find(|(other, _)| *other == tenant) {
+            Some((_, calls)) => *calls += 1,
+            None if has_room => self.pending.push((tenant, 1)),
+            None => {}
+        }
+    }
+
+    /// Pays for a retry, if the tenant has room for one. Gives the number of tenants that count.
+    pub fn spend(&mut self, now: Instant, tenant: TenantKey, ratio: f64) -> Option<u32> {
+        let mut tenants = None;
+        self.change(now, &mut |all| {
+            let paid = with_budget(all, tenant, |budget| budget.spend(now, ratio, 1));
+            let active =
+                all.iter().filter(|(other, budget)| *other == tenant || budget.is_in_use(now));
+            tenants = paid.then(|| active.take(MOST_COUNTED).count() as u32);
+        });
+        tenants
+    }
+
+    pub fn write(&mut self, now: Instant) {
+        if !self.pending.is_empty() {
+            self.change(now, &mut |_| ());
+        }
+    }
+
+    fn change(&mut self, now: Instant, change: &mut dyn FnMut(&mut Vec<(TenantKey, Budget)>)) {
+        let pending = core::mem::take(&mut self.pending);
+        self.shared.update(|all| {
+            for &(tenant, calls) in &pending {
+                with_budget(all, tenant, |budget| (0..calls).for_each(|_| budget.earn(now)));
+            }
+            all.retain(|(_, budget)| budget.is_in_use(now));
+            change(all);
+        });
+    }
+}
+
+fn with_budget<R>(
+    all: &mut Vec<(TenantKey, Budget)>,
+    tenant: TenantKey,
+    change: impl FnOnce(&mut Budget) -> R,
+) -> R {
+    let place = all.iter().position(|(other, _)| *other == tenant);
+    let mut budget = place.map(|place| all.remove(place).1).unwrap_or_default();
+    let result = change(&mut budget);
+    all.truncate(MOST_TENANTS - 1);
+    all.insert(0, (tenant, budget));
+    result
+}

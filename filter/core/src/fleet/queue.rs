@@ -1,0 +1,73 @@
+//! When a worker attends to its waiters. Between those times they cost nothing, however many they are.
+
+use core::time::Duration;
+
+use crate::guard::Wake;
+use crate::store::ledger::Ledger;
+use crate::time::Instant;
+
+/// How often a worker that cannot be woken looks for slots that other workers have given back.
+pub const QUEUE_POLL: Duration = Duration::from_millis(5);
+
+/// This often, the heads of this many lines look whether health has changed their choices.
+const LOOK: Duration = Duration::from_millis(50);
+const LINES_PER_LOOK: usize = 8;
+
+/// Once one has changed its choice, all lines look, but no more often than this.
+const LOOK_AT_ALL: Duration = Duration::from_millis(500);
+
+/// After this many waiters the worker takes a break, so that its open streams flow on.
+const BURST: u8 = 16;
+const BREAK: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct Rounds {
+    due: Option<Instant>,
+    next_look: Instant,
+    next_look_at_all: Instant,
+    in_burst: u8,
+}
+
+impl Rounds {
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// Something may have changed for the waiters.
+    pub fn hurry(&mut self, now: Instant, ledger: &Ledger) {
+        if self.due.is_none() {
+            self.next_look = now + LOOK;
+        }
+        let is_on_break = self.in_burst == BURST;
+        self.due = ledger.has_waiters().then(|| self.due.filter(|_| is_on_break).unwrap_or(now));
+    }
+
+    pub fn note_change_of_mind(&mut self, now: Instant, ledger: &mut Ledger) {
+        if now >= self.next_look_at_all {
+            self.next_look_at_all = now + LOOK_AT_ALL;
+            ledger.mark_stale(usize::MAX);
+        }
+    }
+
+    /// The next waiter that has something to do.
+    pub fn next(&mut self, now: Instant, ledger: &mut Ledger) -> Option<(u32, Wake)> {
+        self.due.filter(|due| *due <= now)?;
+        self.in_burst %= BURST;
+        if now >= self.next_look {
+            self.next_look = now + LOOK;
+            ledger.mark_stale(LINES_PER_LOOK);
+        }
+        let woken = (ledger.next_start(now).map(|(attempt, slot)| (attempt, Wake::Slot(slot))))
+            .or_else(|| Some((ledger.next_pushed_out(now)?, Wake::PushedOut)))
+            .or_else(|| Some((ledger.next_stale()?, Wake::Look)));
+        self.in_burst = if woken.is_some() { self.in_burst + 1 } else { 0 };
+        self.due = match woken {
+            Some(_) if self.in_burst == BURST => Some(now + BREAK),
+            Some(_) => Some(now),
+            None if !ledger.has_waiters() => None,
+            None if ledger.can_be_rung() => Some(self.next_look),
+            None => Some(self.next_look.min(now + QUEUE_POLL)),
+        };
+        woken
+    }
+}
