@@ -6,6 +6,7 @@ mod requests;
 mod rig;
 mod streams;
 mod tokens;
+mod waiters;
 
 use std::path::PathBuf;
 
@@ -47,6 +48,8 @@ enum Measure {
     Lateness,
     /// CPU while open streams are silent and no deadline is due
     Tick,
+    /// CPU for 1,000 and 10,000 queued calls on eight workers, and what a change of health holds up
+    Waiters,
     /// CPU with no traffic
     Idle,
     /// CPU and memory at ten times the usual event, prompt and stream length
@@ -81,6 +84,7 @@ impl Measure {
             Self::Memory => streams::memory(rounds).await,
             Self::Lateness => streams::lateness(rounds).await,
             Self::Tick => streams::tick(rounds).await,
+            Self::Waiters => waiters::many_against_few(rounds).await,
             Self::Idle => streams::idle(rounds).await,
             Self::Linearity => requests::linearity(rounds).await,
             Self::Module => {

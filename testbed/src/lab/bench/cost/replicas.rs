@@ -5,10 +5,9 @@ use std::cell::Cell;
 use anyhow::{Result, bail, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
-use tokenclock_core::telemetry::status::Status;
 
 use super::requests::{columns, instant_backend};
-use super::rig::{self, USUAL_PROMPT};
+use super::rig::{self, STATUS_PATH, USUAL_PROMPT};
 use crate::deploy::envoy;
 use crate::lab::bench::figures::{Row, interleave};
 use crate::lab::bench::prose;
@@ -21,7 +20,6 @@ const FEW: usize = 4;
 const MANY: usize = 256;
 /// In each round, through each proxy.
 const CALLS: usize = 2000;
-const STATUS_PATH: &str = "/tokenclock/status";
 
 pub async fn many_against_few(rounds: usize) -> Result<Vec<Row>> {
     let setups =
@@ -90,9 +88,7 @@ impl Pool {
     }
 
     async fn replicas_found(&self) -> Result<usize> {
-        let client = crate::http::loopback_builder().timeout(rig::PATIENCE).build()?;
-        let response = client.get(format!("{}{STATUS_PATH}", self.proxy.url())).send().await?;
-        let status: Status = response.json().await?;
+        let status = rig::status(&self.proxy).await?;
         let pool = status.backends.iter().find(|backend| backend.name == "a");
         Ok(pool.map_or(0, |pool| pool.replicas.len()))
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
+use tokenclock_core::telemetry::status::Status;
 
 use crate::deploy::envoy;
 use crate::lab::bench::prose;
@@ -13,6 +14,7 @@ use crate::lab::client::{Call, Client, Reply};
 use crate::lab::harness::{Setup, Spec};
 use crate::lab::mock::{Backend, Script};
 
+pub const STATUS_PATH: &str = "/tokenclock/status";
 pub const USUAL_PROMPT: usize = 4000;
 /// Bounds every call, so that a broken proxy ends the run.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -73,6 +75,12 @@ pub async fn complete(client: &Client, proxy: &Proxy, call: &Call) -> Result<Rep
     let reply = client.send(proxy.url(), call).await;
     ensure!(reply.is_complete(), "a healthy call failed: {reply:?}");
     Ok(reply)
+}
+
+/// Of a proxy that has [`STATUS_PATH`] as its `status_path`.
+pub async fn status(proxy: &Proxy) -> Result<Status> {
+    let client = crate::http::loopback_builder().timeout(PATIENCE).build()?;
+    Ok(client.get(format!("{}{STATUS_PATH}", proxy.url())).send().await?.json().await?)
 }
 
 /// Streams that stay open until they are dropped, each over a connection of its own.
