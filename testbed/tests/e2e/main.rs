@@ -10,6 +10,7 @@ mod check;
 mod deadlines;
 mod demo;
 mod differential;
+mod estate;
 mod examples;
 mod headers;
 mod healthy;
