@@ -137,8 +137,12 @@ async fn past_the_limit_it_is_refused_unless_its_model_came_first() {
         }
         assert_eq!([rig.a.counts().requests, rig.b.counts().requests], [0, 0]);
 
+        let at_the_limit = model_last((2 << 20) - 100, "coder");
+        let padding = vec![b' '; (2 << 20) - at_the_limit.len()];
+        let at_the_limit = [padding.into(), at_the_limit].concat().into();
         let model_first = Call::chat().model("coder").prompt("word ".repeat(600_000)).payload();
         for framing in FRAMINGS {
+            assert_routed(&rig, &at_the_limit, framing).await;
             assert_routed(&rig, &model_first, framing).await;
         }
     }
@@ -164,6 +168,10 @@ async fn the_bytes_of_all_waiting_calls_have_a_limit() {
             assert_refused(&framing.send(&rig, &body).await.unwrap(), 429, Outcome::QueueFull);
         }
 
+        // A client that leaves makes room.
+        waiting.remove(0).abort();
+        wait_for_queued(&rig, 1).await;
+        waiting.push(pair[0].send(&rig, &body));
         waiting.push(rig.spawn(&Call::chat().model("coder")));
         wait_for_queued(&rig, 3).await;
         ahead.abort();

@@ -49,3 +49,18 @@ async fn a_large_cap_gets_more_time_and_a_stream_has_no_such_deadline() {
     assert_eq!(whole.output_cap, Some(8000));
     assert_eq!(whole.deadlines.unwrap().response_ms, Some(10_000.0));
 }
+
+#[tokio::test]
+async fn an_observed_call_is_not_cut_and_its_timeline_says_that_it_would_have_been() {
+    let mut file = within_two_seconds();
+    file["mode"] = json!("observe");
+    let slow = Script::new().role().wait(secs(3)).tokens(TOKENS, ms(10)).finish();
+    let rig = generated(slow, file).start().await;
+
+    let reply = rig.call(&Call::chat().non_streaming()).await;
+
+    assert!(reply.is_complete(), "{reply:?}");
+    let timeline = rig.timeline(0).await;
+    assert_eq!(timeline.outcome, Outcome::ResponseTimeout.as_str());
+    assert_word(&timeline.observed_outcome, Outcome::Ok);
+}

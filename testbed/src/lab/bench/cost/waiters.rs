@@ -56,7 +56,14 @@ async fn round(count: usize) -> Result<[f64; 4]> {
         queue.full[0].stop().await;
         window().await
     };
-    let (change, ()) = queue.proxy.cpu_during(change).await?;
+    // The filter spreads its work out, so the change lasts until the proxy is nearly as quiet again.
+    let (mut last, ()) = queue.proxy.cpu_during(change).await?;
+    let (mut change, deadline) = (last - waiting, Instant::now() + rig::PATIENCE);
+    while last > 2.0 * waiting {
+        ensure!(Instant::now() < deadline, "the proxy stays busy after a change of health");
+        (last, ()) = queue.proxy.cpu_during(window()).await?;
+        change += last - waiting;
+    }
     let usual = queue.hold_up_ms(None).await?;
     let hold_up = queue.hold_up_ms(Some(&queue.full[1])).await?;
 
