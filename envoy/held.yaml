@@ -104,7 +104,7 @@ static_resources:
                   host_rewrite_literal: llm.example.com
                   prefix_rewrite: /openai/
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 34603008
+                request_body_buffer_limit: 69206016
                 # This backend gets its own key, from Envoy's environment, and not the client's.
                 request_headers_to_remove: [authorization, api-key, x-api-key, x-goog-api-key, cookie]
                 request_headers_to_add:
@@ -135,7 +135,7 @@ static_resources:
                   timeout: 0s
                   host_rewrite_literal: "127.0.0.1:8000"
                 # One large read on top of what the filter holds must not end in a 413 or a 500.
-                request_body_buffer_limit: 34603008
+                request_body_buffer_limit: 69206016
           # Longer than any `total`. Envoy's default of 5 minutes would cut a call before its
           # deadline.
           stream_idle_timeout: 3660s

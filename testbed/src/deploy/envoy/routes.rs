@@ -6,7 +6,7 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::{INNER, UNKNOWN};
 use super::document::extend;
-use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, steering};
+use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, Setup, steering};
 
 /// What the front hop stamps on a call, as Envoy's format strings.
 pub const CALL_HEADERS: [(&str, &str); 2] =
@@ -18,7 +18,11 @@ pub const BODY_LIMIT: u32 = 32 << 20;
 
 /// The routes' buffer limit: the largest request body that the front hop can send again.
 pub fn body_limit(proxy: &ProxySettings) -> u32 {
-    BODY_LIMIT.max(proxy.holding_limit())
+    let holding = proxy.holding_limit();
+    // From an HTTP/1.1 client, one read can be as large as the listener's limit. The first hop of
+    // two keeps that small.
+    let has_large_reads = holding > proxy.buffer_limit && proxy.setup != Setup::TwoHops;
+    BODY_LIMIT.max(if has_large_reads { 2 * holding } else { holding })
 }
 
 /// The virtual host behind the filter.

@@ -198,14 +198,14 @@ async fn check_names_each_limit_below_max_request_size() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let file =
         json!({"backends": {"a": {"url": "http://127.0.0.1:1"}}, "max_request_size": "63MiB"});
-    for (setup, key) in [
-        ("held", "per_connection_buffer_limit_bytes"),
-        ("held", "request_body_buffer_limit"),
-        ("two-hops", "initial_stream_window_size"),
+    for (setup, key, mebibytes) in [
+        ("held", "per_connection_buffer_limit_bytes", 64),
+        ("held", "request_body_buffer_limit", 128),
+        ("two-hops", "initial_stream_window_size", 64),
     ] {
         let bootstrap = printed(&mut generate(folder.path(), &file, &["--setup", setup])?).await?;
-        let lowered =
-            bootstrap.replace(&format!("{key}: {}", 64 << 20), &format!("{key}: {}", 2 << 20));
+        let lowered = bootstrap
+            .replace(&format!("{key}: {}", mebibytes << 20), &format!("{key}: {}", 2 << 20));
         std::fs::write(folder.path().join("envoy.yaml"), lowered)?;
         let mut check = tokenclock(["check", "--envoy", "envoy.yaml"]);
         let report = String::from_utf8(finished(check.current_dir(&folder)).await?.stdout)?;
