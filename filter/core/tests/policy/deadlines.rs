@@ -141,7 +141,7 @@ fn all_who_wait_for_a_model_share_one_clock_and_one_poller() {
     assert_eq!(ends[1..], [("model_load_timeout", Some(2010.0)); 9]);
     // The first has the poll that is due just then, and awaits its answer.
     assert_eq!(
-        (ends[0], calls[0].visits.last().unwrap().at),
+        (ends[0], calls[0].visits.last().unwrap().1),
         (("model_load_timeout", Some(2020.0)), 2010.0)
     );
     let polls: usize = calls.iter().map(|call| call.visits.len()).sum();
