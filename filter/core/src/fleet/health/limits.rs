@@ -1,5 +1,7 @@
 //! The limits that one server is held to under one rule.
 
+use core::time::Duration;
+
 use super::siblings::Pace;
 use crate::config::{self, Routing};
 
@@ -18,6 +20,8 @@ pub struct Limits<'a> {
     pub cv_is_absolute: bool,
     /// A limit on the mean gap besides the one that follows from the baseline.
     pub max_gap_ms: Option<f64>,
+    /// Trouble in its timing is load only once it has lasted this long.
+    pub patience: Duration,
 }
 
 impl<'a> Limits<'a> {
@@ -27,7 +31,13 @@ impl<'a> Limits<'a> {
             max_cv: backend.max_observed_cv.unwrap_or(routing.max_observed_cv),
             cv_is_absolute: backend.max_observed_cv.is_some() || routing.max_cv_is_written,
             max_gap_ms: None,
+            patience: Duration::ZERO,
         }
+    }
+
+    /// For a server on which a burst of prompts may take this long to pass.
+    pub(super) fn allowing(self, burst: Duration) -> Self {
+        Self { patience: if self.cv_is_absolute { Duration::ZERO } else { burst }, ..self }
     }
 
     /// For a replica whose siblings keep this pace.

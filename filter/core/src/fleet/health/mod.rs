@@ -211,6 +211,7 @@ impl ServerHealth {
         let Entry { at, rule, limits, by, report } = entry;
         self.note_activity(at, report);
         let Some(report) = self.explain(entry) else { return (report, None) };
+        let limits = limits.allowing(self.tail.prefill.longest_burst(at));
         let refused_key = self.tail.refuses_key;
         let is_refusal = matches!(report, Report::Failed(Failure::Key));
         self.tail.refuses_key |= is_refusal;

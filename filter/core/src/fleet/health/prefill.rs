@@ -26,6 +26,11 @@ const SAME_STEP: Duration = Duration::from_millis(50);
 /// they are about as long as our own prompts take: we may not have seen the longest yet.
 const UNSEEN_PROMPTS: u8 = 6;
 const UNSEEN_LENGTH: f64 = 2.0;
+
+/// A burst of unseen prompts passes in this multiple of the time that our longest has taken.
+const BURST_LENGTH: f64 = 10.0;
+const LONGEST_BURST: Duration = Duration::from_secs(120);
+
 const LONGEST_FADES_OVER: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +92,11 @@ impl Prefill {
             Some(sample.pauses.count).filter(|count| *count <= UNSEEN_PROMPTS).unwrap_or(0);
         let unseen_ms = f64::from(unseen) * UNSEEN_LENGTH * self.longest_ms(now);
         Sample { excused_ms, unseen_ms, ..sample }
+    }
+
+    /// How long prompts that this proxy has not seen may hold the server up.
+    pub fn longest_burst(&self, now: Instant) -> Duration {
+        from_ms(self.longest_ms(now) * BURST_LENGTH).min(LONGEST_BURST)
     }
 
     fn spent_ms<'a>(

@@ -125,9 +125,10 @@ impl Meter {
     /// By its average, or sooner by an unbroken run.
     fn shows_load(&self, context: SampleContext<'_>, reading: &Reading) -> bool {
         let is_enough = |evidence: &Evidence| {
-            let outlasts = |since| context.now - since >= reading.span.max(HICCUP);
+            let lasted = evidence.since().map_or(Duration::ZERO, |since| context.now - since);
             evidence.is_enough(context.now, context.served)
-                && (reading.lasting || evidence.since().is_some_and(outlasts))
+                && (reading.lasting || lasted >= reading.span.max(HICCUP))
+                && lasted + reading.span >= context.limits.patience
         };
         is_enough(&self.run) || (self.is_over(reading.limit) && is_enough(&self.episode))
     }
