@@ -29,6 +29,8 @@ pub struct Members {
     pub hosts: u32,
     /// Counts the signs that there may be new hosts to find.
     pub upheavals: u32,
+    /// An endpoint picker chooses among them.
+    pub has_picker: bool,
     pub list: Vec<Member>,
 }
 

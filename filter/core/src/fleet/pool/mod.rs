@@ -233,7 +233,9 @@ impl Pool {
             }
             return Seat::unsteered(ReplicaChoice::Envoy);
         };
-        self.steering.note_picker(upstream.is_picked);
+        if self.members.copy().has_picker != upstream.is_picked {
+            self.change_members(|members| members.has_picker = upstream.is_picked);
+        }
         let steers = !matches!(meant.choice, ReplicaChoice::Envoy | ReplicaChoice::Picker);
         let replica = self.meet(now, upstream, meant.replica, steers);
         let choice = match meant.replica {

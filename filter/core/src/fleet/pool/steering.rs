@@ -114,10 +114,7 @@ impl Steering {
 
     pub fn follow(&mut self, members: &Members) {
         self.discovery.follow(members.upheavals, members.hosts);
-    }
-
-    pub fn note_picker(&mut self, has_picker: bool) {
-        self.has_picker = has_picker;
+        self.has_picker = members.has_picker;
     }
 
     /// Counts a new call, and says whether enough have passed since the last probe.
