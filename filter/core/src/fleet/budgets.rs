@@ -11,9 +11,11 @@ const MOST_TENANTS: usize = 64;
 /// Anyone may make up tenants, so only this many add to the retries that any traffic is allowed.
 const MOST_COUNTED: usize = 8;
 
+/// The latest first.
+type Budgets = Vec<(TenantKey, Budget)>;
+
 pub struct TenantBudgets {
-    /// The latest first.
-    shared: Shared<Vec<(TenantKey, Budget)>>,
+    shared: Shared<Budgets>,
     /// The calls since the last write.
     pending: Vec<(TenantKey, u32)>,
 }
@@ -50,7 +52,7 @@ impl TenantBudgets {
         }
     }
 
-    fn change(&mut self, now: Instant, change: &mut dyn FnMut(&mut Vec<(TenantKey, Budget)>)) {
+    fn change(&mut self, now: Instant, change: &mut dyn FnMut(&mut Budgets)) {
         let pending = core::mem::take(&mut self.pending);
         self.shared.update(|all| {
             for &(tenant, calls) in &pending {
@@ -63,7 +65,7 @@ impl TenantBudgets {
 }
 
 fn with_budget<R>(
-    all: &mut Vec<(TenantKey, Budget)>,
+    all: &mut Budgets,
     tenant: TenantKey,
     change: impl FnOnce(&mut Budget) -> R,
 ) -> R {

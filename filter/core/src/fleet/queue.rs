@@ -13,6 +13,9 @@ pub const QUEUE_POLL: Duration = Duration::from_millis(5);
 const LOOK: Duration = Duration::from_millis(50);
 const LINES_PER_LOOK: usize = 8;
 
+/// The most waiters that look in that time, so that a long queue moves without taking a whole core.
+const WAITERS_PER_LOOK: u8 = 32;
+
 /// Once one has changed its choice, all lines look, but no more often than this.
 const LOOK_AT_ALL: Duration = Duration::from_millis(500);
 
@@ -25,6 +28,7 @@ pub struct Rounds {
     due: Option<Instant>,
     next_look: Instant,
     next_look_at_all: Instant,
+    have_looked: u8,
     in_burst: u8,
 }
 
@@ -54,12 +58,12 @@ impl Rounds {
         self.due.filter(|due| *due <= now)?;
         self.in_burst %= BURST;
         if now >= self.next_look {
-            self.next_look = now + LOOK;
+            (self.next_look, self.have_looked) = (now + LOOK, 0);
             ledger.mark_stale(LINES_PER_LOOK);
         }
         let woken = (ledger.next_start(now).map(|(attempt, slot)| (attempt, Wake::Slot(slot))))
             .or_else(|| Some((ledger.next_pushed_out(now)?, Wake::PushedOut)))
-            .or_else(|| Some((ledger.next_stale()?, Wake::Look)));
+            .or_else(|| Some((self.next_to_look(ledger)?, Wake::Look)));
         self.in_burst = if woken.is_some() { self.in_burst + 1 } else { 0 };
         self.due = match woken {
             Some(_) if self.in_burst == BURST => Some(now + BREAK),
@@ -69,5 +73,11 @@ impl Rounds {
             None => Some(self.next_look.min(now + QUEUE_POLL)),
         };
         woken
+    }
+
+    fn next_to_look(&mut self, ledger: &mut Ledger) -> Option<u32> {
+        let waiter = (self.have_looked < WAITERS_PER_LOOK).then(|| ledger.next_stale())??;
+        self.have_looked += 1;
+        Some(waiter)
     }
 }

@@ -12,10 +12,9 @@ use std::hash::Hasher;
 use tokenclock_core::names::{Cause, Choice, Outcome, ReplicaChoice, Signal, Verdict};
 
 use crate::prelude::{test, *};
-use crate::worlds;
+use crate::worlds::{self, Kind};
 
-const WORLDS: u64 = 300;
-const WITHOUT_POOLS: u64 = 200;
+const WORLDS: u64 = 340;
 const RECORD: &str = include_str!("decisions.txt");
 
 /// All that can be seen of a world from outside.
@@ -48,7 +47,12 @@ fn write_if_asked(variable: &str, text: &str) {
 fn the_core_decides_as_recorded() {
     let (mut lines, mut traces, mut words) = (String::new(), String::new(), BTreeSet::new());
     for (seed, setup) in (0..WORLDS).zip(Setup::ALL.into_iter().cycle()) {
-        let mut sim = worlds::run(seed, setup, seed >= WITHOUT_POOLS);
+        let kind = match seed {
+            ..200 => Kind::Servers,
+            200..300 => Kind::Pool,
+            _ => Kind::Providers,
+        };
+        let mut sim = worlds::run(seed, setup, kind);
         let trace = trace(&mut sim);
         let timelines = || sim.calls.iter().flat_map(|call| &call.timelines);
         let (attempts, digest) = (timelines().count(), digest(&trace));

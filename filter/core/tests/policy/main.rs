@@ -9,6 +9,7 @@ mod affinity;
 mod captures;
 mod deadlines;
 mod decisions;
+mod estate;
 mod failures;
 mod healthy;
 mod overdue;
@@ -18,6 +19,7 @@ mod properties;
 mod retries;
 mod routing;
 mod state;
+mod tenants;
 mod worlds;
 
 mod prelude {

@@ -218,12 +218,35 @@ fn in_conversation(random: &mut Rng, ask: Ask) -> Ask {
     }
 }
 
-/// A calm start and then five spells of trouble, with a reload among them, run to the end. With
-/// `has_pool`, backend `a` is a pool whose hosts come and go.
-pub fn run(seed: u64, setup: Setup, has_pool: bool) -> Sim {
+/// Backends that take only some calls, on the proxy's key, and limits on size and on whole answers.
+fn with_providers(random: &mut Rng, mut config: Value) -> Value {
+    config["max_request_size"] = json!("1MiB");
+    config["routing"]["when_observing"] = sometimes(random, 2, "preferred");
+    config["deadlines"]["response"] = sometimes(random, 2, "800ms");
+    config["admission"]["max_queued_size"] = sometimes(random, 2, "64KiB");
+    for backend in ["a", "b"] {
+        config["backends"][backend]["own_key"] = json!(random.bool());
+        config["backends"][backend]["classes"] = sometimes(random, 3, json!(["interactive"]));
+    }
+    config
+}
+
+/// Each has what the one before it has.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Kind {
+    Servers,
+    /// Backend `a` is a pool whose hosts come and go.
+    Pool,
+    Providers,
+}
+
+/// A calm start and then five spells of trouble, with a reload among them, run to the end.
+pub fn run(seed: u64, setup: Setup, kind: Kind) -> Sim {
     let random = &mut Rng::with_seed(seed);
+    let (has_pool, has_providers) = (kind >= Kind::Pool, kind >= Kind::Providers);
     let config = any_config(random, setup);
     let config = if has_pool { pooled(random, config) } else { config };
+    let config = if has_providers { with_providers(random, config) } else { config };
     let mut sim = Sim::in_setup(setup, config.clone());
     sim.memory.contention.set(random.u32(3..9));
     let mut workers = random.u8(1..4);
@@ -231,6 +254,9 @@ pub fn run(seed: u64, setup: Setup, has_pool: bool) -> Sim {
     for spell in 0..6 {
         if spell > 0 {
             ["a", "b", "c"].into_iter().for_each(|it| _ = sim.play(it, any_spell(random)));
+        }
+        if has_providers && one_in(random, 4) {
+            sim.play("b", [Script::error(401, &[], "no such key")]);
         }
         if has_pool {
             sim.clusters.insert("a".into(), any_cluster(random));
