@@ -68,3 +68,17 @@ async fn the_fallback_serves_when_the_pick_fails_and_no_sibling_is_known() {
 
     assert_all_served(&rig.calls(&call, 10, 1).await);
 }
+
+#[tokio::test]
+async fn a_pick_holds_on_each_workers_first_call_and_after_a_reload() {
+    let mut rig = pool().workers(2).spec(add_picker).start().await;
+
+    for round in 1..=4 {
+        // Each round starts at another replica, so no choice of the filter's own is always right.
+        for replica in rig.replicas.iter().cycle().skip(round).take(12) {
+            let call = chat_on_any_worker().header(PICK, replica.address().to_string());
+            assert_eq!(author(&rig.call(&call).await), replica.name(), "round {round}");
+        }
+        rig.reload(json!({"max_output_tokens": 1000 + round})).await.unwrap();
+    }
+}
