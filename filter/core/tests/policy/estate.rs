@@ -104,10 +104,15 @@ fn a_fallback_whose_key_fails_is_taken_out_until_it_works() {
     sim.play("b", [Script::error(401, &[], "Incorrect API key")]);
     let calls = sim.traffic(&Ask::chat(), 12, 100);
     assert!(calls.iter().all(|call| call.result().0 == "ok"));
-    assert_eq!(sent_to("b", calls), 1);
+    let on_b =
+        calls.iter().flat_map(|it| &it.timelines).filter(|it| it.backend.as_deref() == Some("b"));
+    assert_eq!(
+        on_b.map(|it| it.choice.as_deref().unwrap()).collect::<Vec<_>>(),
+        ["fallback", "probe"]
+    );
     assert_eq!(calls[1].timelines[0].cause.as_deref(), Some("key_rejected"));
     assert_eq!(sim.health("b").state, "loaded");
-    assert_eq!(sim.memory.metric(&["key_rejected", "backend.b"]).min(1), 1);
+    assert_eq!(sim.memory.metric(&["tokenclock_backend_key_rejected"]), 1);
 
     sim.play("b", [Script::healthy()]);
     sim.traffic(&Ask::chat(), 300, 300);

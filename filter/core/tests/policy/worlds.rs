@@ -224,6 +224,9 @@ fn with_providers(random: &mut Rng, mut config: Value) -> Value {
     config["routing"]["when_observing"] = sometimes(random, 2, "preferred");
     config["deadlines"]["response"] = sometimes(random, 2, "800ms");
     config["admission"]["max_queued_size"] = sometimes(random, 2, "64KiB");
+    if let Some(by_model) = config["rules"].get_mut(0) {
+        by_model["routing"] = json!({ "prefer": ["b"], "fallback": [] });
+    }
     for backend in ["a", "b"] {
         config["backends"][backend]["own_key"] = json!(random.bool());
         config["backends"][backend]["classes"] = sometimes(random, 3, json!(["interactive"]));

@@ -181,3 +181,17 @@ async fn the_bytes_of_all_waiting_calls_have_a_limit() {
         wait_for_in_flight(&rig.b, 0).await;
     }
 }
+
+/// Passed on, it could be answered by the wrong model.
+#[tokio::test]
+async fn observing_too_refuses_a_body_past_the_limit_that_hides_its_model() {
+    let file = coder_on_b(json!({"mode": "observe", "max_request_size": "2MiB"}));
+    let rig = generated(healthy(), file).start().await;
+    let body = model_last(3_000_000, "mock");
+
+    for framing in FRAMINGS {
+        let reply = framing.send(&rig, &body).await.unwrap();
+
+        assert_refused(&reply, 413, Outcome::RequestTooLarge);
+    }
+}
