@@ -95,7 +95,7 @@ fn by_key(
 /// The load at which a place takes no more keys. `in_flight` is that of all places, with the newcomer.
 pub fn load_bound(in_flight: u32, places: usize) -> u32 {
     let mean = f64::from(in_flight) / places.max(1) as f64;
-    (mean * MOST_OVER_MEAN).ceil().max(mean + SLACK) as u32
+    (mean * MOST_OVER_MEAN).max(mean + SLACK).ceil() as u32
 }
 
 /// The first place in the key's order that has room, and whether that is the first of all.

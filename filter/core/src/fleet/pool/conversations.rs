@@ -33,7 +33,7 @@ pub struct Conversation {
     input_tokens: u32,
     /// Which of them is the key. It stays, however common that prefix becomes.
     depth: u8,
-    /// Where its cache is, if Envoy chose that and not the key.
+    /// Where its cache is, if Envoy or the load chose that and not the key.
     stray: Option<ReplicaKey>,
 }
 

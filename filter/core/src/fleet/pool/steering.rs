@@ -189,7 +189,9 @@ impl Steering {
             self.discovery.spend();
         }
         if let (Plan::Open { known: Some(known), .. }, Some(turn)) = (plan, turn) {
-            let stray = known.stray.filter(|stray| Some(*stray) == seat.replica);
+            let stray = seat
+                .replica
+                .filter(|it| seat.choice == ReplicaChoice::Spill || Some(*it) == known.stray);
             self.conversations.remember(turn, known, stray);
         }
     }
