@@ -22,6 +22,7 @@ mod released;
 mod request;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod sorting;
 pub mod store;
 pub mod telemetry;
 pub mod time;

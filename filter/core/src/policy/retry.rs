@@ -9,6 +9,7 @@ use core::time::Duration;
 use super::routing::{Rank, View};
 use crate::config::{BackendId, Retry};
 use crate::names::{Signal, Verdict};
+use crate::sorting::sort_by_key;
 use crate::time::from_ms;
 
 /// What a whole answer is taken to need when no backend has been measured.
@@ -116,7 +117,7 @@ fn retry_now(
     let mut ranked: Vec<_> = targets.iter().filter_map(with_rank).collect();
     let last_served =
         |target: &Target| target.view.last_served.filter(|_| target.view.rank() == Rank::Dead);
-    ranked.sort_by_key(|(rank, target)| (*rank, Reverse(last_served(target))));
+    sort_by_key(&mut ranked, |(rank, target)| (*rank, Reverse(last_served(target))));
     if ranked.is_empty() {
         return Verdict::NoBackend.into();
     }

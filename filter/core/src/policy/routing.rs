@@ -6,6 +6,7 @@ use core::time::Duration;
 use super::replicas;
 use crate::config::BackendId;
 use crate::names::{Choice, Signal};
+use crate::sorting::sort_by;
 use crate::store::calls::CallRecord;
 use crate::store::keys::BackendKey;
 use crate::time::Instant;
@@ -215,7 +216,7 @@ pub fn rank_fallbacks(views: &mut [View]) {
     let is_measured = |view: &View| !view.preferred && view.first_token_ms.is_some();
     let first_token_ms = |view: &View| view.first_token_ms.unwrap_or(0.0);
     let mut ranked: Vec<View> = views.iter().copied().filter(is_measured).collect();
-    ranked.sort_by(|one, other| first_token_ms(one).total_cmp(&first_token_ms(other)));
+    sort_by(&mut ranked, |one, other| first_token_ms(one).total_cmp(&first_token_ms(other)));
     let places = views.iter_mut().filter(|view| is_measured(view));
     places.zip(ranked).for_each(|(place, view)| *place = view);
 }
@@ -271,7 +272,7 @@ pub fn plan(views: &[View]) -> Plan {
         }
     }
     let order = |view: &View| (view.rank().max(Rank::Slow), view.paused_for, is_worse(view));
-    rest.sort_by(|one, other| order(one).cmp(&order(other)).then(one.compare(other)));
+    sort_by(&mut rest, |one, other| order(one).cmp(&order(other)).then(one.compare(other)));
     // A slow backend takes what has no room elsewhere. One that fails or throttles does not.
     for view in rest.iter().filter(|view| view.trouble.is_none() || view.is_slow()) {
         plan.then(

@@ -7,6 +7,7 @@ use crate::fleet::health::Health;
 use crate::fleet::{Backend, Fleet, Replica, Viewpoint};
 use crate::names::Signal;
 use crate::policy::routing::View;
+use crate::sorting::sort_by;
 use crate::time::Instant;
 
 pub fn status(fleet: &Fleet, config: &Config, now: Instant) -> Status {
@@ -23,7 +24,7 @@ pub fn status(fleet: &Fleet, config: &Config, now: Instant) -> Status {
         let (settings, pool) = (backend.settings(), backend.pool());
         let mut replicas: Vec<_> =
             pool.present().filter_map(|it| replica(fleet, backend, it, config, now)).collect();
-        replicas.sort_by(|one, other| one.address.cmp(&other.address));
+        sort_by(&mut replicas, |one, other| one.address.cmp(&other.address));
         BackendStatus {
             name: settings.name.clone(),
             in_flight: fleet.in_flight(now, backend.key().into()),

@@ -28,6 +28,7 @@ use super::report::Report;
 use super::server::{Pending, Server, Setting, Viewpoint, Written};
 use crate::names::ReplicaChoice;
 use crate::policy::routing::View;
+use crate::sorting::sort_by_key;
 use crate::store::keys::{ReplicaKey, RuleKey};
 use crate::store::ledger::Load;
 use crate::store::{Namespace, Shared};
@@ -290,7 +291,7 @@ impl Pool {
             false => it.server.health().map_or(it.since, |health| health.heard().max(it.since)),
         };
         let mut others: Vec<_> = self.present().filter(|it| it.key != keep).collect();
-        others.sort_by_key(|replica| heard(replica));
+        sort_by_key(&mut others, |replica| heard(replica));
         let gone: Vec<_> = others.iter().take(surplus).map(|it| it.address.clone()).collect();
         self.change_members(|members| gone.iter().for_each(|address| members.leave(now, address)));
     }

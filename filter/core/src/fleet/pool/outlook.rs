@@ -4,6 +4,7 @@ use super::Replica;
 use crate::fleet::server::{Setting, Viewpoint};
 use crate::names::Signal;
 use crate::policy::routing::{Rank, View};
+use crate::sorting::sort_by;
 use crate::store::keys::ReplicaKey;
 use crate::store::ledger::Load;
 
@@ -79,7 +80,7 @@ impl<'a> Outlook<'a> {
     /// The replicas that are worse than slow, the best first, and whether each one's last call went well.
     pub fn worst(&self) -> Vec<(ReplicaKey, bool)> {
         let mut worst: Vec<_> = self.troubled().filter(|(_, it)| it.rank() > Rank::Slow).collect();
-        worst.sort_by(|(_, one), (_, other)| one.compare(other));
+        sort_by(&mut worst, |(_, one), (_, other)| one.compare(other));
         let is_mending = |view: &View| view.is(Signal::Failures) && !view.has_open_failure;
         worst.into_iter().map(|(key, view)| (*key, is_mending(view))).collect()
     }
