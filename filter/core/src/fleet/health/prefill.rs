@@ -27,7 +27,9 @@ const SAME_STEP: Duration = Duration::from_millis(50);
 const UNSEEN_PROMPTS: u8 = 6;
 const UNSEEN_LENGTH: f64 = 2.0;
 
-/// A burst of unseen prompts passes in this multiple of the time that our longest has taken.
+/// Unseen prompts that each take longer than this pile up now and then. Such a burst passes in a
+/// multiple of the time by which our own longest is over it.
+const PILES_UP_MS: f64 = 1000.0;
 const BURST_LENGTH: f64 = 10.0;
 const LONGEST_BURST: Duration = Duration::from_secs(120);
 
@@ -96,7 +98,7 @@ impl Prefill {
 
     /// How long prompts that this proxy has not seen may hold the server up.
     pub fn longest_burst(&self, now: Instant) -> Duration {
-        from_ms(self.longest_ms(now) * BURST_LENGTH).min(LONGEST_BURST)
+        from_ms((self.longest_ms(now) - PILES_UP_MS).max(0.0) * BURST_LENGTH).min(LONGEST_BURST)
     }
 
     fn spent_ms<'a>(

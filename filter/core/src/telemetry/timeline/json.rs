@@ -25,7 +25,7 @@ macro_rules! by_serde {
     )+};
 }
 
-by_serde!(bool, u16, u32, u64, String, Vec<String>, BTreeMap<String, String>);
+by_serde!(bool, u16, u32, u64, String, Vec<String>, BTreeMap<String, String>, AppliedDeadlines);
 
 impl Write for f64 {
     /// Nearly every figure is a whole number of thousandths, which needs no search for its digits.
@@ -72,8 +72,6 @@ macro_rules! object {
         }
     };
 }
-
-object!(AppliedDeadlines: queue_ms first_token_ms response_ms stall_ms total_ms);
 
 object!(Timeline:
     tokenclock request_id call_id trace_id attempt start_unix_ms mode rule class tenant region dialect

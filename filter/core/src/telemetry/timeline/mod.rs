@@ -134,6 +134,7 @@ pub struct Timeline {
 pub struct AppliedDeadlines {
     pub queue_ms: Option<f64>,
     pub first_token_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub response_ms: Option<f64>,
     pub stall_ms: Option<f64>,
     pub total_ms: Option<f64>,

@@ -70,7 +70,7 @@ fn under_2_percent_leave_a_healthy_gpu() {
 /// Each proxy sees a third of the prompts that keep this GPU busy, so it cannot tell them from load.
 #[test]
 fn through_three_proxies_most_calls_stay_on_a_gpu_with_very_long_prompts() {
-    assert!(percent_rerouted(&json!({}), 3, LONG) < 25.0);
+    assert!(percent_rerouted(&json!({}), 3, LONG) < 10.0);
 }
 
 #[test]
