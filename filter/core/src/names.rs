@@ -13,11 +13,20 @@ pub mod header {
     pub const CLASS: &str = "x-tokenclock-class";
     pub const ENVOY_ATTEMPT_COUNT: &str = "x-envoy-attempt-count";
     pub const REASON: &str = "x-tokenclock-reason";
+    pub const RELAY: &str = "x-tokenclock-relay";
     pub const REPLICA: &str = "x-tokenclock-replica";
     pub const RETRY: &str = "x-tokenclock-retry";
     pub const ROUTING: &str = "x-tokenclock-routing";
     pub const SHOULD_RETRY: &str = "x-should-retry";
     pub const START: &str = "x-tokenclock-start";
+}
+
+/// The `root_id` of the module's two other places in the relay set-up.
+pub mod root_id {
+    /// On the front listener: it writes the answer into the client's stream.
+    pub const WRITER: &str = "tokenclock_writer";
+    /// Before the filter on the inner listener: it keeps the client's stream open.
+    pub const HOLDER: &str = "tokenclock_holder";
 }
 
 /// Gives each variant of an enum one public spelling: its name in snake case.
@@ -46,7 +55,7 @@ macro_rules! words {
 }
 
 words! {
-    /// How an attempt ended. All but `ok` and `client_gone` are also the reasons given to clients.
+    /// How an attempt ended. All but `ok`, `client_gone` and `superseded` are also the reasons given to clients.
     Outcome {
         Ok,
         QueueFull,
@@ -69,6 +78,78 @@ words! {
         RequestTooLarge,
         /// No backend of its rule takes the call's API or class.
         NoBackend,
+        /// It ran beside another attempt, whose first token came first.
+        Superseded,
+        /// The answer is over `max_answer_size`.
+        AnswerTooLarge,
+    }
+}
+
+words! {
+    /// Why an attempt was made.
+    #[non_exhaustive]
+    Kind {
+        First,
+        Retry,
+        /// It asks again whether a model has loaded.
+        Poll,
+        /// It runs beside an attempt whose first token is late.
+        Hedge,
+        /// It takes up an answer that has broken.
+        Continuation,
+    }
+}
+
+words! {
+    /// How a backend takes up an answer that has broken.
+    #[non_exhaustive]
+    Continuation {
+        /// The text so far as a last assistant message, with the flags of vLLM, SGLang and llama.cpp.
+        ContinueFinalMessage,
+        /// That message alone.
+        AssistantMessage,
+        /// That message with `prefix: true`.
+        Prefix,
+        /// That message with `partial: true`.
+        Partial,
+        /// The first request again. Its answer must begin with the text so far.
+        Replay,
+    }
+}
+
+words! {
+    /// Why an answer that broke in the relay was not continued.
+    #[non_exhaustive]
+    NotContinued {
+        /// `retry.continuation` is `false`.
+        Off,
+        /// No backend of the call has a `continuation`.
+        NoMethod,
+        /// The retry policy has refused; the timeline's `retry` says why.
+        NoRetry,
+        Dialect,
+        /// The request is signed, or has a form to which the text cannot be added.
+        Request,
+        StructuredOutput,
+        SeveralChoices,
+        Logprobs,
+        /// The request ends with an assistant message of the client's own.
+        OwnPrefill,
+        ToolCall,
+        Reasoning,
+        /// The answer has something else than text, or something that could not be read.
+        OtherOutput,
+        /// The text ends with the start of a stop string.
+        StopSequence,
+        TooLong,
+        /// Only a replay is possible, and the request samples without a seed.
+        Sampled,
+        /// The backend would not take the text so far.
+        Refused,
+        /// What came back does not fit the text so far.
+        Diverged,
+        /// The output cap was used up, so the answer was ended with `length`.
+        NothingLeft,
     }
 }
 
@@ -172,6 +253,10 @@ words! {
         BudgetExhausted,
         /// Retried on another replica of the same backend.
         Sibling,
+        /// Another attempt takes up the answer.
+        Continued,
+        /// The attempt beside it goes on.
+        Hedged,
     }
 }
 
@@ -191,6 +276,8 @@ words! {
         Proxy,
         /// The backend has refused the key that the proxy supplies.
         KeyRejected,
+        /// Its answer does not fit what the client has already.
+        Diverged,
     }
 }
 
@@ -230,12 +317,15 @@ words! {
         /// The stream stopped or slowed, and the filter could not tell whether the backend had, or
         /// the client was not reading.
         SlowReader,
+        /// A hedge or a continuation is configured, but the call did not go through the relay.
+        NotRelayed,
     }
 }
 
 impl Verdict {
     /// Whether another attempt follows.
     pub const fn retries(self) -> bool {
-        matches!(self, Self::Failover | Self::Sibling | Self::SameBackend | Self::AwaitModel)
+        use Verdict::{AwaitModel, Continued, Failover, SameBackend, Sibling};
+        matches!(self, Failover | Sibling | SameBackend | AwaitModel | Continued)
     }
 }

@@ -39,6 +39,7 @@ pub enum Fault {
         backend_silent: bool,
     },
     Truncated,
+    AnswerTooLarge(usize),
     Upstream(Cause),
 }
 
@@ -69,6 +70,7 @@ impl Fault {
             Self::SlowStream { .. } => Outcome::SlowStream,
             Self::TotalTimeout { .. } => Outcome::TotalTimeout,
             Self::Truncated => Outcome::Truncated,
+            Self::AnswerTooLarge(_) => Outcome::AnswerTooLarge,
             Self::Upstream(_) => Outcome::UpstreamError,
         }
     }
@@ -98,10 +100,11 @@ impl Fault {
             | Self::QueueFull
             | Self::PushedOut
             | Self::QueueTimeout(_)
+            | Self::AnswerTooLarge(_)
             | Self::Upstream(Cause::Proxy) => Side::Proxy,
             _ if self.reader_may_be_slow() => Side::Nobody,
             Self::ModelLoadTimeout(_)
-            | Self::Upstream(Cause::Loading)
+            | Self::Upstream(Cause::Loading | Cause::Diverged)
             | Self::TotalTimeout { backend_silent: false, .. } => Side::Nobody,
             Self::FirstTokenTimeout(_)
             | Self::ResponseTimeout(_)

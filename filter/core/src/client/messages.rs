@@ -64,6 +64,9 @@ pub fn explain(fault: &Fault, backend: Option<&str>) -> (u16, String) {
         Fault::Truncated => {
             (502, format!("{backend} ended the stream before the answer was complete"))
         }
+        Fault::AnswerTooLarge(limit) => {
+            (502, format!("the answer is over max_answer_size ({})", show_size(*limit)))
+        }
         Fault::Upstream(cause) => (503, format!("{backend} did not answer ({cause})")),
     }
 }

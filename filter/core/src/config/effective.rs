@@ -5,8 +5,8 @@ use core::time::Duration;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::values::NO_DIALECT;
-use super::{Backend, BackendId, Config, Rule, show_duration, show_size};
+use super::values::{AUTO, NO_DIALECT, OFF};
+use super::{Backend, BackendId, Config, HedgeAfter, Rule, show_duration, show_size};
 
 pub(super) fn span<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_str(&show_duration(*span))
@@ -58,6 +58,7 @@ impl Config {
             "classes": backend.classes,
             "own_key": backend.own_key,
             "cap_field": backend.cap_field,
+            "continuation": backend.continuation,
             "drain": backend.drain,
             "cluster": backend.cluster.as_ref().unwrap_or(&backend.name),
             "region": backend.region.as_ref().or(self.region.as_ref()),
@@ -82,6 +83,11 @@ impl Config {
             ("class", json!(matches.class)),
             ("headers", json!(Some(headers.collect::<Map<_, _>>()).filter(|it| !it.is_empty()))),
         ];
+        let hedge_after = match rule.hedge.after {
+            HedgeAfter::Off => OFF.into(),
+            HedgeAfter::Auto => AUTO.into(),
+            HedgeAfter::Fixed(after) => show_duration(after),
+        };
         json!({
             "name": rule.name,
             "match": conditions.into_iter().filter(|(_, it)| !it.is_null()).collect::<Value>(),
@@ -89,9 +95,12 @@ impl Config {
             "enforce_percent": rule.enforce_percent,
             "max_output_tokens": rule.max_output_tokens,
             "error_events": rule.error_events,
+            "keep_alive": rule.keep_alive.map_or(OFF.into(), show_duration),
+            "max_answer_size": show_size(rule.max_answer_size),
             "routing": routing,
             "deadlines": rule.deadlines,
             "retry": rule.retry,
+            "hedge": { "after": hedge_after, "budget_ratio": rule.hedge.budget_ratio },
             "admission": rule.admission,
         })
     }

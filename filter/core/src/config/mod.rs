@@ -12,13 +12,13 @@ mod written;
 pub use error::ConfigError;
 pub use pattern::Pattern;
 pub(crate) use rule::USUAL_HOLD;
-pub use rule::{Admission, Deadlines, Match, Retry, Routing, Rule};
+pub use rule::{Admission, Deadlines, Hedge, HedgeAfter, Match, Retry, Routing, Rule};
 pub use values::{EMBEDDINGS, RERANK, is_name, parse_duration, show_duration, show_size};
 pub use written::{Affinity, LoadSignal, LogTimelines, WhenObserving};
 
 use core::time::Duration;
 
-use crate::names::Class;
+use crate::names::{Class, Continuation, Mode};
 use crate::wire::{Api, Dialect};
 
 /// A backend's place in [`Config::backends`].
@@ -63,6 +63,7 @@ pub struct Backend {
     pub classes: Option<Vec<Class>>,
     pub own_key: bool,
     pub cap_field: Option<String>,
+    pub continuation: Option<Continuation>,
     pub drain: bool,
     pub cluster: Option<String>,
     pub region: Option<String>,
@@ -97,6 +98,25 @@ impl Config {
     /// Whether a front hop retries for the filter, so that its headers can be trusted.
     pub fn has_front_hop(&self) -> bool {
         self.rules.iter().any(|rule| rule.retry.max_attempts > 1)
+    }
+
+    /// Whether it asks for a hedge or a continuation, which only the relay can make.
+    pub fn needs_relay(&self) -> bool {
+        let continues = self.backends.iter().any(|backend| backend.continuation.is_some());
+        let needs = |rule: &Rule| {
+            rule.hedge.after != HedgeAfter::Off || (continues && rule.retry.continuation)
+        };
+        self.rules.iter().any(|rule| needs(rule))
+    }
+
+    /// The whole seconds for which a client may hear nothing. `None` if some calls are only observed,
+    /// and so have no limit.
+    pub fn longest_silence(&self) -> Option<u64> {
+        let limit = |rule: &Rule| {
+            let is_enforced = rule.mode == Mode::Enforce && rule.enforce_percent >= 100.0;
+            is_enforced.then(|| rule.deadlines.total.as_secs() + 2)
+        };
+        self.rules.iter().try_fold(0, |longest, rule| Some(limit(rule)?.max(longest)))
     }
 
     /// The settings that need held headers, which the drop-in set-up cannot honour in full.

@@ -20,9 +20,12 @@ pub struct Rule {
     pub enforce_percent: f64,
     pub max_output_tokens: Option<u32>,
     pub error_events: bool,
+    pub keep_alive: Option<Duration>,
+    pub max_answer_size: usize,
     pub routing: Routing,
     pub deadlines: Deadlines,
     pub retry: Retry,
+    pub hedge: Hedge,
     pub admission: Admission,
 }
 
@@ -100,6 +103,22 @@ pub struct Retry {
     pub budget_ratio: f64,
     pub same_backend_first: bool,
     pub early_failover: bool,
+    pub continuation: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Hedge {
+    pub after: HedgeAfter,
+    pub budget_ratio: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HedgeAfter {
+    Off,
+    Auto,
+    Fixed(Duration),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -123,6 +142,8 @@ impl Default for Rule {
             enforce_percent: 100.0,
             max_output_tokens: None,
             error_events: true,
+            keep_alive: Some(seconds(15)),
+            max_answer_size: 64 << 20,
             routing: Routing {
                 prefer: Vec::new(),
                 fallback: Vec::new(),
@@ -162,7 +183,9 @@ impl Default for Rule {
                 budget_ratio: 0.2,
                 same_backend_first: false,
                 early_failover: false,
+                continuation: true,
             },
+            hedge: Hedge { after: HedgeAfter::Off, budget_ratio: 0.1 },
             admission: Admission {
                 max_queued: 256,
                 max_queued_size: 256 << 20,

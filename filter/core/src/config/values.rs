@@ -7,9 +7,13 @@ use core::time::Duration;
 use bytesize::ByteSize;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Unexpected, Visitor};
 
+use super::HedgeAfter;
 use super::error::unknown;
 use crate::headers::decimal;
 use crate::wire::Api;
+
+pub const OFF: &str = "off";
+pub const AUTO: &str = "auto";
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -77,6 +81,12 @@ impl<T> Visitor<'_> for Scalar<T> {
         (self.from_text)(text).ok_or_else(|| E::invalid_type(Unexpected::Str(text), &self))
     }
 
+    /// Older YAML reads a bare `off` as `false`.
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
+        let off = (self.from_text)(OFF).filter(|_| !value);
+        off.ok_or_else(|| E::invalid_type(Unexpected::Bool(value), &self))
+    }
+
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
         self.number(number as f64)
     }
@@ -120,6 +130,21 @@ scalar!(
     Span(Duration), "a duration with a unit, such as \"1500ms\" or \"2s\"",
     parse_duration, |_| None,
     { "type": "string", "pattern": r"^\s*(\d+(\.\d+)?\s*[a-zµ]+\s*)+$" }
+);
+scalar!(
+    Interval(Option<Duration>), "a duration with a unit, such as \"15s\", or \"off\"",
+    |text| if text == OFF { Some(None) } else { parse_duration(text).map(Some) }, |_| None,
+    { "type": ["string", "boolean"], "pattern": r"^(off|\s*(\d+(\.\d+)?\s*[a-zµ]+\s*)+)$" }
+);
+scalar!(
+    HedgeTime(HedgeAfter), "a duration with a unit, such as \"2s\", \"auto\" or \"off\"",
+    |text| match text {
+        OFF => Some(HedgeAfter::Off),
+        AUTO => Some(HedgeAfter::Auto),
+        _ => parse_duration(text).map(HedgeAfter::Fixed),
+    },
+    |_| None,
+    { "type": ["string", "boolean"], "pattern": r"^(off|auto|\s*(\d+(\.\d+)?\s*[a-zµ]+\s*)+)$" }
 );
 scalar!(
     Size(usize), "a size with a unit, such as \"32KiB\" or \"1MiB\"",

@@ -4,8 +4,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
-use super::values::{ApiName, Count, Named, Number, Object, PathDialect, Size, Span};
-use crate::names::{Class, Mode};
+use super::values::{
+    ApiName, Count, HedgeTime, Interval, Named, Number, Object, PathDialect, Size, Span,
+};
+use crate::names::{Class, Continuation, Mode};
 
 macro_rules! section {
     ($(#[$doc:meta])* $name:ident { $($(#[$key_doc:meta])* $key:ident: $value:ty,)+ }) => {
@@ -33,6 +35,10 @@ section! {
         max_output_tokens: Count,
         /// With `false`, a deadline after the commit point resets the stream.
         error_events: bool,
+        /// In the relay: how often a silent stream gets a comment, or `off`.
+        keep_alive: Interval,
+        /// In the relay: the most that one answer may have.
+        max_answer_size: Size,
         /// The buffer limit of the filter's listener in Envoy.
         buffer_limit: Size,
         /// How much of a request may be held. Envoy's routes must allow at least as much.
@@ -51,6 +57,7 @@ section! {
         routing: Object<Routing>,
         deadlines: Object<Deadlines>,
         retry: Object<Retry>,
+        hedge: Object<Hedge>,
         admission: Object<Admission>,
         /// The first rule that matches overrides the top level key by key.
         rules: Vec<Object<Rule>>,
@@ -67,9 +74,12 @@ section! {
         enforce_percent: Number,
         max_output_tokens: Count,
         error_events: bool,
+        keep_alive: Interval,
+        max_answer_size: Size,
         routing: Object<Routing>,
         deadlines: Object<Deadlines>,
         retry: Object<Retry>,
+        hedge: Object<Hedge>,
         admission: Object<Admission>,
     }
 }
@@ -114,6 +124,8 @@ section! {
         own_key: bool,
         /// The name under which a chat call gets its output cap, such as `max_tokens`.
         cap_field: String,
+        /// In the relay: how it takes up an answer that has broken. Without this, it takes up none.
+        continuation: Continuation,
         /// Sends it no new requests.
         drain: bool,
         /// The Envoy cluster that is reported as this backend when the filter does not route.
@@ -205,6 +217,18 @@ section! {
         early_failover: bool,
         /// Also mark a retry with this status. Top level only.
         mark_status: Count,
+        /// With `false`, an answer that breaks is never continued.
+        continuation: bool,
+    }
+}
+
+section! {
+    /// In the relay: when a second attempt starts beside one whose first token is late.
+    Hedge {
+        /// A duration, `off`, or `auto`: later than about 19 in 20 first tokens for that size of prompt.
+        after: HedgeTime,
+        /// Hedges allowed per recent call.
+        budget_ratio: Number,
     }
 }
 

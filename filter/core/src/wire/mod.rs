@@ -14,6 +14,8 @@
 //! 4. `answer` adds the event to the stream so far.
 //!
 //! `repeat` skips the first three for a token whose event looks like the one before it.
+//!
+//! Only the relay keeps bytes: `units` cuts a stream into whole events, and `seam` joins two streams.
 
 mod answer;
 mod dialects;
@@ -31,6 +33,7 @@ mod request;
 mod shape;
 mod state;
 mod strings;
+mod units;
 mod usage;
 
 pub use answer::Reading;
@@ -41,4 +44,5 @@ pub use reader::{StreamKind, StreamReader};
 pub use released::{Dialect, Endpoint};
 pub use request::{Edit, RequestFacts, RequestScanner, apply_edits};
 pub(crate) use state::StateId;
+pub use units::{Splitter, Unit};
 pub use usage::Usage;

@@ -7,6 +7,7 @@ use super::event::Event;
 use super::framing::{Array, Framing, Mark, Payload, Sse};
 use super::repeat::EventTemplate;
 use super::state::StateId;
+use super::units::{Unit, UnitEnds};
 use super::usage::Usage;
 
 /// A stream that opens with this many events, none in its dialect, speaks another.
@@ -61,6 +62,7 @@ pub struct StreamReader {
     unfinished: usize,
     foreign_events: u8,
     finished: bool,
+    units: UnitEnds,
 }
 
 impl StreamReader {
@@ -117,6 +119,7 @@ impl StreamReader {
             unfinished: 0,
             foreign_events: 0,
             finished: false,
+            units: UnitEnds::default(),
         }
     }
 
@@ -139,6 +142,7 @@ impl StreamReader {
     /// Reads the next chunk. An event counts in the chunk that completes it.
     pub fn read(&mut self, chunk: &[u8]) -> Reading {
         let mut reading = Reading::default();
+        self.units.clear();
         let rest = if self.is_undecided() { self.decide_body(chunk) } else { chunk };
         if rest.is_empty() {
             return reading;
@@ -210,30 +214,38 @@ impl StreamReader {
         {
             if self.unfinished == 0
                 && framing.allows_repeats()
-                && let Some((used, token)) = self.template.fill(rest)
+                && let Some((used, token, text)) = self.template.fill(rest)
             {
                 self.answer.add_token(token, reading);
+                self.units.add(rest.len() - used, Unit::Repeat { text });
                 at += used;
                 continue;
             }
             let (used, mark) = framing.step(rest, at, &mut self.payload);
             at += used;
             self.unfinished = self.unfinished.saturating_add(used);
-            match mark {
+            let unit = match mark {
                 Mark::Inside => continue,
                 Mark::Stray if self.answer.in_dialect() => continue,
-                Mark::Between => {}
+                Mark::Between => Unit::Filler,
                 Mark::EventEnd => self.end_event(chunk.get(..at).unwrap_or(chunk), reading),
-                Mark::StreamEnd => self.answer.close(),
+                Mark::StreamEnd => {
+                    self.answer.close();
+                    Unit::Event
+                }
                 // Many servers send plain text under the content type of events.
-                Mark::Stray | Mark::Lost => self.body = Body::Bytes,
-            }
+                Mark::Stray | Mark::Lost => {
+                    self.body = Body::Bytes;
+                    Unit::Unread
+                }
+            };
+            self.units.add(chunk.len().saturating_sub(at), unit);
             self.unfinished = 0;
         }
     }
 
     /// `chunk` is the current one up to the event's end. The event may have begun in an earlier one.
-    fn end_event(&mut self, chunk: &[u8], reading: &mut Reading) {
+    fn end_event(&mut self, chunk: &[u8], reading: &mut Reading) -> Unit {
         let mut event = self.payload.take();
         match &self.body {
             Body::Events(Framing::Frames(frames)) => frames.amend(&mut event),
@@ -248,6 +260,7 @@ impl StreamReader {
                 self.body = Body::Bytes;
             }
         }
+        Unit::of(&event)
     }
 
     fn update_template(&mut self, chunk: &[u8], event: &Event) {
@@ -270,10 +283,24 @@ impl StreamReader {
         match self.body {
             // Clients drop a frame that lacks its checksum.
             Body::Events(Framing::Frames(_)) => {}
-            Body::Events(_) if self.payload.is_settled() => self.end_event(&[], &mut reading),
+            Body::Events(_) if self.payload.is_settled() => {
+                let unit = self.end_event(&[], &mut reading);
+                if self.ended() {
+                    self.units.add(0, unit);
+                }
+            }
             Body::Events(_) | Body::Bytes | Body::Whole(_) => {}
         }
         reading
+    }
+
+    /// From now on, notes where each chunk's events end, for a [`Splitter`](super::Splitter).
+    pub fn note_units(&mut self) {
+        self.units.begin();
+    }
+
+    pub(super) fn units(&self) -> &UnitEnds {
+        &self.units
     }
 
     /// How many of the bytes read so far belong to an event that is still open. An error event can

@@ -82,18 +82,23 @@ impl EventTemplate {
         self.bytes.clear();
     }
 
-    /// If `input` begins with a repeat, gives its length and its token.
-    pub fn fill(&mut self, input: &[u8]) -> Option<(usize, &Token)> {
+    /// If `input` begins with a repeat, gives its length, its token, and where the token's text
+    /// lies, between its quotes.
+    pub fn fill(&mut self, input: &[u8]) -> Option<(usize, &Token, Range<usize>)> {
         if self.bytes.is_empty() {
             return None;
         }
-        let (mut rest, mut fixed_from) = (input, 0);
+        let (mut rest, mut fixed_from, mut text) = (input, 0, 0..0);
         let (mut text_bytes, mut sequence) = (0, self.token.sequence);
         for &(hole, start, end) in self.holes.places() {
             rest = after(rest, self.bytes.get(fixed_from..start.checked_sub(self.offset)?)?)?;
             fixed_from = end.checked_sub(self.offset)?;
             match hole {
-                Hole::Output => (text_bytes, rest) = string(rest).filter(|(len, _)| *len > 0)?,
+                Hole::Output => {
+                    text.start = input.len() - rest.len() + 1;
+                    (text_bytes, rest) = string(rest).filter(|(len, _)| *len > 0)?;
+                    text.end = input.len() - rest.len() - 1;
+                }
                 Hole::Padding => (_, rest) = string(rest)?,
                 Hole::Digits => (_, rest) = whole_number(rest)?,
                 Hole::Sequence => {
@@ -103,7 +108,7 @@ impl EventTemplate {
         }
         rest = after(rest, self.bytes.get(fixed_from..)?)?;
         (self.token.text_bytes, self.token.sequence) = (text_bytes, sequence);
-        Some((input.len() - rest.len(), &self.token))
+        Some((input.len() - rest.len(), &self.token, text))
     }
 }
 

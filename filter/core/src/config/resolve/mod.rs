@@ -163,6 +163,7 @@ fn backend((name, written): (String, Option<Object<written::Backend>>)) -> Resul
         classes: written.classes,
         own_key: written.own_key.unwrap_or(false),
         cap_field: written.cap_field,
+        continuation: written.continuation,
         drain: written.drain.unwrap_or(false),
         cluster: written.cluster,
         region: written.region,

@@ -2,10 +2,10 @@
 
 use super::{AT_LEAST_ONE, At, MOST_NAMES, PERCENT, POSITIVE, Range, Result, open};
 use crate::config::error::unknown;
-use crate::config::values::Object;
+use crate::config::values::{Object, Span};
 use crate::config::{
-    Admission, Backend, BackendId, Config, Deadlines, Match, Pattern, Retry, Routing, Rule,
-    USUAL_HOLD, show_duration, written,
+    Admission, Backend, BackendId, Config, Deadlines, Hedge, HedgeAfter, Match, Pattern, Retry,
+    Routing, Rule, USUAL_HOLD, show_duration, written,
 };
 
 struct Resolver<'a> {
@@ -23,9 +23,12 @@ pub(super) fn add_all(config: &mut Config, written: written::Config) -> Result<(
         enforce_percent: written.enforce_percent,
         max_output_tokens: written.max_output_tokens,
         error_events: written.error_events,
+        keep_alive: written.keep_alive,
+        max_answer_size: written.max_answer_size,
         routing: written.routing,
         deadlines: written.deadlines,
         retry: written.retry,
+        hedge: written.hedge,
         admission: written.admission,
     };
     let top = At::default();
@@ -60,6 +63,12 @@ impl Resolver<'_> {
         set(&mut rule.enforce_percent, percent);
         let cap = at.count("max_output_tokens", written.max_output_tokens, AT_LEAST_ONE)?;
         set(&mut rule.max_output_tokens, cap.map(Some));
+        let keep_alive = written.keep_alive.map(|interval| interval.0);
+        at.span("keep_alive", keep_alive.flatten().map(Span))?;
+        set(&mut rule.keep_alive, keep_alive);
+        set(&mut rule.max_answer_size, written.max_answer_size.map(|size| size.0));
+        at.require("max_answer_size", rule.max_answer_size >= 1 << 10, "expected at least 1KiB")?;
+        hedge(&at.inside("hedge"), &mut rule.hedge, open(written.hedge))?;
         self.routing(&at.inside("routing"), &mut rule.routing, open(written.routing))?;
         deadlines(&at.inside("deadlines"), &mut rule.deadlines, open(written.deadlines))?;
         retry(&at.inside("retry"), &mut rule.retry, open(written.retry))?;
@@ -218,5 +227,16 @@ fn retry(at: &At, to: &mut Retry, given: written::Retry) -> Result<()> {
     set(&mut to.budget_ratio, ratio);
     set(&mut to.same_backend_first, given.same_backend_first);
     set(&mut to.early_failover, given.early_failover);
+    set(&mut to.continuation, given.continuation);
+    Ok(())
+}
+
+fn hedge(at: &At, to: &mut Hedge, given: written::Hedge) -> Result<()> {
+    set(&mut to.after, given.after.map(|after| after.0));
+    if let HedgeAfter::Fixed(after) = to.after {
+        at.span("after", Some(Span(after)))?;
+    }
+    let ratio = at.number("budget_ratio", given.budget_ratio, Range(0.0..=1.0, "0 to 1"))?;
+    set(&mut to.budget_ratio, ratio);
     Ok(())
 }

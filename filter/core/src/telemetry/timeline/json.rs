@@ -74,10 +74,11 @@ macro_rules! object {
 }
 
 object!(Timeline:
-    tokenclock request_id call_id trace_id attempt start_unix_ms mode rule class tenant region dialect
+    tokenclock request_id call_id trace_id attempt kind start_unix_ms mode rule class tenant region dialect
     task model backend_model streaming backend choice signal replica replica_choice would_route_to
     would_queue cold_start
-    outcome observed_outcome status cause retry retry_to earlier_attempts_ms backoff_ms model_load_ms
+    outcome observed_outcome status cause retry retry_to not_continued continuation
+    earlier_attempts_ms backoff_ms model_load_ms
     queue_ms first_token_ms stream_ms unanswered_ms total_ms backend_queue_ms prefill_ms headers_ms
     first_byte_ms first_text_ms gap_mean_ms gap_cv gap_max_ms input_tokens input_tokens_estimated
     output_tokens output_tokens_estimated output_cap cached_tokens reasoning_tokens tool_calls

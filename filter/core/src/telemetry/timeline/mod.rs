@@ -30,6 +30,8 @@ pub struct Timeline {
     pub trace_id: Option<String>,
     /// Counts from 1.
     pub attempt: u32,
+    /// Why it was made. In a timeline without this, any but the first attempt is a retry or a poll.
+    pub kind: Option<String>,
     /// When this attempt arrived, in Unix milliseconds.
     pub start_unix_ms: Option<u64>,
     pub mode: Option<String>,
@@ -73,6 +75,10 @@ pub struct Timeline {
     pub retry: Option<String>,
     /// The backend that the retry is meant for.
     pub retry_to: Option<String>,
+    /// In the relay, why an answer that broke was not continued.
+    pub not_continued: Option<String>,
+    /// For a continuation, its method.
+    pub continuation: Option<String>,
 
     /// From the call's first arrival to this attempt's.
     pub earlier_attempts_ms: Option<f64>,
