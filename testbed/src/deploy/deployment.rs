@@ -93,7 +93,7 @@ impl Deployment {
         if let Ok(parsed) = parse(&config) {
             additions::add(&mut config, &parsed, &self.backends, setup);
         }
-        if setup == Setup::TwoHops {
+        if setup.has_two_hops() {
             if config["retry"]["max_attempts"].is_null() {
                 config["retry"]["max_attempts"] = json!(DEFAULT_ATTEMPTS);
             }
@@ -112,7 +112,7 @@ impl Deployment {
     pub fn warnings(&self, setup: impl Into<Setup>) -> Vec<String> {
         let setup = setup.into();
         let retries = levels(&self.config)
-            .filter(|(_, level)| setup != Setup::TwoHops && !level["retry"].is_null());
+            .filter(|(_, level)| !setup.has_two_hops() && !level["retry"].is_null());
         let mut warnings: Vec<_> = retries
             .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
             .collect();

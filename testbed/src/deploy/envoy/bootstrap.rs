@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{OnFailure, ProxySettings, Setup, clusters, document, listeners, metrics, module};
+use super::{OnFailure, ProxySettings, clusters, document, listeners, metrics, module};
 
 /// The name of the HTTP filter, its plugin and its VM.
 pub const FILTER: &str = "tokenclock";
@@ -17,6 +17,8 @@ pub const FRONT: &str = "front";
 pub const INNER: &str = "tokenclock_inner";
 /// The name of the cluster with no hosts, for a backend that Envoy has no route to.
 pub const UNKNOWN: &str = "tokenclock_unknown_backend";
+/// The message of a wasm HTTP filter.
+pub const WASM: &str = "filters.http.wasm.v3.Wasm";
 
 /// A bootstrap with the filter's settings in it.
 pub fn bootstrap(proxy: &ProxySettings) -> Result<Value> {
@@ -31,7 +33,7 @@ pub fn reloadable(proxy: &ProxySettings, filter_path: &Path) -> Result<Value> {
         "#": "Envoy reads this file again when a new one is moved into its place.",
         "config_discovery": {
             "config_source": { "path_config_source": { "path": filter_path } },
-            "type_urls": [type_url("filters.http.wasm.v3.Wasm")],
+            "type_urls": [type_url(WASM)],
         },
     });
     let mut bootstrap = assemble(proxy, discovered)?;
@@ -52,17 +54,8 @@ pub fn filter(proxy: &ProxySettings) -> Value {
     let mut plugin = json!({
         "# name": "Health and slots are kept under these two names. Keep them across reloads.",
         "name": FILTER,
-        "vm_config": {
-            "vm_id": FILTER,
-            "runtime": "envoy.wasm.runtime.v8",
-            "code": { "local": { "filename": proxy.module.as_deref().unwrap_or(module::FILE_NAME.as_ref()) } },
-        },
-        "failure_policy": match proxy.on_failure {
-            OnFailure::Reload => "FAIL_RELOAD",
-            OnFailure::Open => "FAIL_OPEN",
-            OnFailure::Closed => "FAIL_CLOSED",
-        },
     });
+    document::extend(&mut plugin, vm(proxy));
     if proxy.setup.holds_headers() {
         let held = json!({
             "# held": "Lets the filter route by the request's body, and hold the response until its first token.",
@@ -77,7 +70,23 @@ pub fn filter(proxy: &ProxySettings) -> Value {
             "value": format!("{config:#}\n"),
         });
     }
-    extension(FILTER, "filters.http.wasm.v3.Wasm", json!({ "config": plugin }))
+    extension(FILTER, WASM, json!({ "config": plugin }))
+}
+
+/// The keys of a plugin that say which VM runs it, and what follows a crash of that VM.
+pub fn vm(proxy: &ProxySettings) -> Value {
+    json!({
+        "vm_config": {
+            "vm_id": FILTER,
+            "runtime": "envoy.wasm.runtime.v8",
+            "code": { "local": { "filename": proxy.module.as_deref().unwrap_or(module::FILE_NAME.as_ref()) } },
+        },
+        "failure_policy": match proxy.on_failure {
+            OnFailure::Reload => "FAIL_RELOAD",
+            OnFailure::Open => "FAIL_OPEN",
+            OnFailure::Closed => "FAIL_CLOSED",
+        },
+    })
 }
 
 /// A bootstrap that has `filter` in its list of HTTP filters.
@@ -92,7 +101,7 @@ pub fn assemble(proxy: &ProxySettings, filter: Value) -> Result<Value> {
         "admin": { "address": socket(proxy.admin) },
         "stats_config": metrics::stats_config(),
     });
-    if proxy.setup == Setup::TwoHops {
+    if proxy.setup.has_two_hops() {
         let internal = "bootstrap.internal_listener.v3.InternalListener";
         bootstrap["bootstrap_extensions"] =
             json!([extension("envoy.bootstrap.internal_listener", internal, json!({}))]);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::backend::Address;
 use super::bootstrap::{INNER, UNKNOWN, extension, typed};
 use super::document::extend;
-use super::{Backend, ProxySettings, Setup, http2, inner_hop, removal};
+use super::{Backend, ProxySettings, http2, inner_hop, removal};
 
 /// A circuit breaker that never trips.
 pub const MANY: u32 = 1_000_000;
@@ -19,7 +19,7 @@ pub const READ_LIMIT: u32 = 32 << 10;
 
 pub fn all(proxy: &ProxySettings) -> Result<Vec<Value>> {
     let mut clusters = Vec::new();
-    if proxy.setup == Setup::TwoHops {
+    if proxy.setup.has_two_hops() {
         clusters.push(inner(proxy));
     }
     for backend in &proxy.backends {

@@ -13,7 +13,7 @@ use tokenclock_core::wire::{Api, Failure, Operation};
 use super::bootstrap::{FILTER, extension};
 use super::document::extend;
 use super::routes::set_header;
-use super::{ProxySettings, Setup, listeners, removal};
+use super::{ProxySettings, listeners, removal};
 
 /// In CEL. Envoy makes such a reply only while the response's headers have not gone out.
 const HELD_RESET: &str =
@@ -87,7 +87,7 @@ pub fn local_replies(proxy: &ProxySettings) -> Value {
 pub fn local_reply_config(proxy: &ProxySettings, headers: Headers) -> Value {
     let config = proxy.parsed_config();
     let mut mappers = Vec::new();
-    if proxy.setup == Setup::TwoHops && config.as_ref().is_some_and(Config::has_front_hop) {
+    if proxy.setup.has_two_hops() && config.as_ref().is_some_and(Config::has_front_hop) {
         mappers.push(mark_for_retry(listeners::longest_call(proxy), headers));
     } else {
         for (pattern, dialect) in config.iter().flat_map(|config| &config.mapped_paths) {

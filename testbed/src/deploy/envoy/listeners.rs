@@ -9,7 +9,8 @@ use tokenclock_core::names::header;
 use super::bootstrap::{FRONT, INNER, extension, socket};
 use super::document::extend;
 use super::{
-    OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, removal, routes, steering,
+    OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, relay, removal, routes,
+    steering,
 };
 
 /// A reload may raise `total` this far without a change to the listener.
@@ -20,8 +21,10 @@ pub const RESERVED_HEADERS: [&str; 4] =
 pub const TIMELINE_FORMAT: &str = "%FILTER_STATE(wasm.tokenclock:PLAIN)%\n";
 
 pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
-    let unguarded_marks = proxy.setup == Setup::TwoHops && proxy.on_failure == OnFailure::Open;
-    let mut filters = if proxy.steers() { steering::around(filter) } else { vec![filter] };
+    let unguarded_marks = proxy.setup.has_two_hops() && proxy.on_failure == OnFailure::Open;
+    let is_relay = proxy.setup == Setup::Relay;
+    let ours = is_relay.then(|| relay::holder(proxy)).into_iter().chain([filter]).collect();
+    let mut filters = if proxy.steers() { steering::around(ours) } else { ours };
     filters.extend(removal::saves_headers(proxy).then(removal::saving_filter));
     filters.push(router(if unguarded_marks { strip_backend_marks() } else { json!({}) }));
     let limit = proxy.holding_limit();
@@ -33,7 +36,7 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
         let known = mappers.as_array().into_iter().flatten().cloned();
         *mappers = known.chain([steering::hide_in_connect_errors()]).collect();
     }
-    if proxy.setup != Setup::TwoHops {
+    if !proxy.setup.has_two_hops() {
         return Ok(vec![front(proxy, limit, to_backends)]);
     }
 
@@ -48,8 +51,9 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
         "name": INNER,
         "internal_listener": {},
     });
-    let to_inner =
-        manager(proxy, proxy.buffer_limit, vec![router(json!({}))], routes::to_inner(proxy));
+    let writer = is_relay.then(|| relay::writer(proxy));
+    let front_filters = writer.into_iter().chain([router(json!({}))]).collect();
+    let to_inner = manager(proxy, proxy.buffer_limit, front_filters, routes::to_inner(proxy));
     // Only HTTP/2 reaches the second hop, so its window is what makes room for a held request.
     Ok(vec![
         front(proxy, proxy.buffer_limit, to_inner),
@@ -62,6 +66,7 @@ fn front(proxy: &ProxySettings, limit: u32, mut manager: Value) -> Value {
     extend(&mut manager, http1_clients());
     let mut reserved = RESERVED_HEADERS.to_vec();
     reserved.extend(proxy.steers().then_some(header::REPLICA));
+    reserved.extend((proxy.setup == Setup::Relay).then_some(header::RELAY));
     extend(&mut manager, strip_headers(&reserved));
     listener(limit, json!({ "name": FRONT, "address": socket(proxy.listen) }), manager)
 }

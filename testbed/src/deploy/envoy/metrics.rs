@@ -3,8 +3,18 @@
 use serde_json::{Value, json};
 
 /// The labels that the filter writes into its metrics' names.
-pub const LABELS: [&str; 9] =
-    ["backend", "rule", "input_band", "token_type", "reason", "mode", "verdict", "signal", "state"];
+pub const LABELS: [&str; 10] = [
+    "backend",
+    "rule",
+    "input_band",
+    "token_type",
+    "reason",
+    "mode",
+    "verdict",
+    "signal",
+    "state",
+    "kind",
+];
 
 const WAIT_MS: &[u32] = &[
     5, 25, 50, 100, 250, 500, 1_000, 2_000, 3_000, 5_000, 10_000, 20_000, 30_000, 60_000, 120_000,

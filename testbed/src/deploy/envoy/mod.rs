@@ -18,6 +18,7 @@ pub mod listeners;
 pub mod metrics;
 pub mod module;
 pub mod process;
+pub mod relay;
 pub mod removal;
 pub mod routes;
 mod running;

@@ -6,7 +6,7 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::{INNER, UNKNOWN};
 use super::document::extend;
-use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, Setup, steering};
+use super::{Backend, DEFAULT_BUFFER_LIMIT, ProxySettings, Setup, relay, steering};
 
 /// What the front hop stamps on a call, as Envoy's format strings.
 pub const CALL_HEADERS: [(&str, &str); 2] =
@@ -21,7 +21,7 @@ pub fn body_limit(proxy: &ProxySettings) -> u32 {
     let holding = proxy.holding_limit();
     // From an HTTP/1.1 client, one read can be as large as the listener's limit. The first hop of
     // two keeps that small.
-    let has_large_reads = holding > proxy.buffer_limit && proxy.setup != Setup::TwoHops;
+    let has_large_reads = holding > proxy.buffer_limit && !proxy.setup.has_two_hops();
     BODY_LIMIT.max(if has_large_reads { 2 * holding } else { holding })
 }
 
@@ -98,30 +98,36 @@ fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Res
 
 /// The virtual host of the front hop.
 pub fn to_inner(proxy: &ProxySettings) -> Value {
+    let general = json!({
+        "match": { "prefix": "/" },
+        "route": {
+            "cluster": INNER,
+            "timeout": "0s",
+            "#": "The filter decides whether, when and where to retry, and asks for it with this header. \
+                  The count is high because each poll of a loading model is one more pass.",
+            "retry_policy": {
+                "retry_on": "retriable-headers",
+                "retriable_headers": [{ "name": header::RETRY, "present_match": true }],
+                "num_retries": RETRIES,
+                "retry_back_off": { "base_interval": "0.001s", "max_interval": "0.001s" },
+            },
+        },
+        "# body": "A larger request is served, but never retried.",
+        "request_body_buffer_limit": body_limit(proxy),
+        "# call": "These tie the attempts of a call together.",
+        "request_headers_to_add": CALL_HEADERS.map(|(name, format)| set_header(name, format)),
+        "response_headers_to_remove": [header::RETRY],
+    });
+    let mut routes = Vec::new();
+    if proxy.setup == Setup::Relay {
+        routes.extend(relay::route_with_silence_limit(proxy, &general));
+    }
+    routes.push(general);
     json!({
         "name": "front",
         "domains": ["*"],
         "include_request_attempt_count": true,
-        "routes": [{
-            "match": { "prefix": "/" },
-            "route": {
-                "cluster": INNER,
-                "timeout": "0s",
-                "#": "The filter decides whether, when and where to retry, and asks for it with this header. \
-                      The count is high because each poll of a loading model is one more pass.",
-                "retry_policy": {
-                    "retry_on": "retriable-headers",
-                    "retriable_headers": [{ "name": header::RETRY, "present_match": true }],
-                    "num_retries": RETRIES,
-                    "retry_back_off": { "base_interval": "0.001s", "max_interval": "0.001s" },
-                },
-            },
-            "# body": "A larger request is served, but never retried.",
-            "request_body_buffer_limit": body_limit(proxy),
-            "# call": "These tie the attempts of a call together.",
-            "request_headers_to_add": CALL_HEADERS.map(|(name, format)| set_header(name, format)),
-            "response_headers_to_remove": [header::RETRY],
-        }],
+        "routes": routes,
     })
 }
 

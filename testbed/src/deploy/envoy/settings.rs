@@ -21,6 +21,8 @@ pub enum Setup {
     Held,
     /// A front hop retries for the held filter: also failover inside a request
     TwoHops,
+    /// Two hops, and the filter owns the client's stream: also continued answers and hedges
+    Relay,
 }
 
 impl Setup {
@@ -29,11 +31,17 @@ impl Setup {
             Self::DropIn => "drop-in",
             Self::Held => "held",
             Self::TwoHops => "two-hops",
+            Self::Relay => "relay",
         }
     }
 
     pub const fn holds_headers(self) -> bool {
-        matches!(self, Self::Held | Self::TwoHops)
+        matches!(self, Self::Held | Self::TwoHops | Self::Relay)
+    }
+
+    /// Whether a front listener retries for the filter, which stands on an inner one.
+    pub const fn has_two_hops(self) -> bool {
+        matches!(self, Self::TwoHops | Self::Relay)
     }
 }
 

@@ -39,8 +39,8 @@ pub fn lost_without_the_body(config: &Config) -> Option<String> {
         .then(|| format!("a replica is chosen before the body is read, so {}", lost.join(", and ")))
 }
 
-/// Our filter, between the two that steering needs.
-pub fn around(filter: Value) -> Vec<Value> {
+/// Our filters, between the two that steering needs.
+pub fn around(ours: Vec<Value>) -> Vec<Value> {
     let mut hiding = json!({
         "#": "The session filter writes the replica's address into responses, after a route's \
               `response_headers_to_remove` has run. This takes it out again.",
@@ -60,7 +60,7 @@ pub fn around(filter: Value) -> Vec<Value> {
     );
     let message = "filters.http.stateful_session.v3.StatefulSession";
     extend(&mut session, extension(SESSION_FILTER, message, json!({ "session_state": state })));
-    vec![hiding, filter, session]
+    [hiding].into_iter().chain(ours).chain([session]).collect()
 }
 
 /// Keys for the virtual host behind the filter.

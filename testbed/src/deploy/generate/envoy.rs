@@ -102,6 +102,9 @@ fn titled(proxy: &ProxySettings, body: Value) -> String {
             "deadlines, admission, metrics, routing, and HTTP errors until the first token"
         }
         Setup::TwoHops => "deadlines, admission, metrics, routing, and failover inside a request",
+        Setup::Relay => {
+            "deadlines, admission, metrics, routing, failover, continued answers and hedges"
+        }
     };
     let setup = proxy.setup.as_str();
     let mut titled = json!({ "# title": format!(

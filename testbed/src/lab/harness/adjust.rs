@@ -48,7 +48,10 @@ pub fn filter(spec: &Spec) -> Value {
 fn rename_plugin(spec: &Spec, filter: &mut Value) {
     let plugin = &mut filter["typed_config"]["config"];
     plugin["name"] = json!(spec.plugin_name);
-    plugin["vm_config"]["vm_id"] = json!(spec.plugin_name);
+    // The relay's writer and holder stay in the bootstrap, and the filter must stay in their VM.
+    if spec.setup != Setup::Relay {
+        plugin["vm_config"]["vm_id"] = json!(spec.plugin_name);
+    }
 }
 
 fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
@@ -57,7 +60,7 @@ fn adjusted(spec: &Spec, mut bootstrap: Value) -> Result<Value> {
     if !spec.strip_client_headers || spec.setup == Setup::Bare {
         extend(front, json!({ "# strip": null, "early_header_mutation_extensions": null }));
     }
-    if spec.setup == Setup::TwoHops {
+    if spec.setup.has_two_hops() {
         front_routes(spec, at(front, VIRTUAL_HOST));
     }
 

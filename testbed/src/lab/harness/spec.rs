@@ -21,11 +21,14 @@ pub enum Setup {
     /// No filter, for comparison.
     #[value(skip)]
     Bare,
+    Relay,
 }
 
 impl Setup {
-    /// The set-ups that have the filter.
+    /// The set-ups in which the filter stands once.
     pub const GUARDED: [Self; 3] = [Self::DropIn, Self::Held, Self::TwoHops];
+    /// All set-ups that have the filter.
+    pub const ALL_GUARDED: [Self; 4] = [Self::DropIn, Self::Held, Self::TwoHops, Self::Relay];
 
     pub const fn as_str(self) -> &'static str {
         match self {
@@ -38,12 +41,17 @@ impl Setup {
         self.generated().holds_headers()
     }
 
+    pub const fn has_two_hops(self) -> bool {
+        self.generated().has_two_hops()
+    }
+
     /// What the generator is asked for. Bare Envoy is the drop-in set-up with the filter taken out.
     const fn generated(self) -> envoy::Setup {
         match self {
             Self::DropIn | Self::Bare => envoy::Setup::DropIn,
             Self::Held => envoy::Setup::Held,
             Self::TwoHops => envoy::Setup::TwoHops,
+            Self::Relay => envoy::Setup::Relay,
         }
     }
 }
@@ -109,7 +117,8 @@ pub struct Spec {
     pub config: Value,
     /// The filter's module. Without it, a running Envoy gets the one that this program carries.
     pub module: Option<PathBuf>,
-    /// The plugin's `name` and `vm_id`. Under a new one the filter starts with no health or slots.
+    /// The plugin's `name`, and outside the relay its `vm_id`. Under a new one the filter starts
+    /// with no health or slots.
     pub plugin_name: String,
     pub on_failure: OnFailure,
     /// Port 0 takes a free one.
