@@ -1,6 +1,6 @@
 # One file of backends and budgets. The other YAML files in this folder are made from it:
 #
-#   tokenclock generate envoy envoy/backends.yaml --setup two-hops > envoy/two-hops.yaml
+#   tokenclock generate envoy envoy/backends.yaml --setup relay > envoy/relay.yaml
 #
 # It is the filter's configuration (docs/configuration.md), plus how Envoy reaches each backend and
 # where it listens (docs/install.md). `tokenclock up --config` runs it as it is.

@@ -484,6 +484,8 @@ spec:
           regex: "(signal=\\.=(.*?);\\.;)"
         - tag_name: state
           regex: "(state=\\.=(.*?);\\.;)"
+        - tag_name: kind
+          regex: "(kind=\\.=(.*?);\\.;)"
         # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
         histogram_bucket_settings:
         - match:

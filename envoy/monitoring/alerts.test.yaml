@@ -83,6 +83,8 @@ tests:
       - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="stall_timeout"}', values: 0+20x70 1400x10 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="slow_stream"}', values: 0+3x70 210x10 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="response_timeout"}', values: 0+2x70 140x10 }
+      # The losers of hedges change nothing.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="burning",mode="enforce",reason="superseded"}', values: 0+100x80 }
       # Half of them do, for five minutes.
       - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="ok"}', values: 0+100x80 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="blip",mode="enforce",reason="first_token_timeout"}', values: 0x65 100+100x4 500x10 }
@@ -106,7 +108,9 @@ tests:
       - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="failover"}', values: 0+10x20 }
       - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="sibling"}', values: 0+5x20 }
       - { series: 'tokenclock_retries_total{backend="a",rule="retrying",verdict="same_backend"}', values: 0+5x20 }
-      # A few retries, many refused ones, and polls of a loading model.
+      - { series: 'tokenclock_attempts_total{backend="a",rule="retrying",mode="enforce",reason="superseded"}', values: 0+100x20 }
+      # A few retries, many refused ones, polls of a loading model, and failures that a hedge made up for.
+      - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="hedged"}', values: 0+30x20 }
       - { series: 'tokenclock_attempts_total{backend="a",rule="calm",mode="enforce",reason="ok"}', values: 0+100x20 }
       - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="failover"}', values: 0+5x20 }
       - { series: 'tokenclock_retries_total{backend="a",rule="calm",verdict="not_retriable"}', values: 0+30x20 }
@@ -120,6 +124,27 @@ tests:
             exp_annotations:
               summary: 20% of attempts under rule retrying are retried
               runbook_url: docs/runbook.md#retry-rate
+
+  - name: broken answers
+    interval: 1m
+    input_series:
+      - { series: 'tokenclock_attempts_total{backend="dying",rule="default",mode="enforce",reason="ok"}', values: 0+95x20 }
+      - { series: 'tokenclock_attempts_total{backend="dying",rule="default",mode="enforce",reason="upstream_error"}', values: 0+5x20 }
+      - { series: 'tokenclock_attempts_total{backend="dying",rule="default",mode="enforce",reason="superseded"}', values: 0+10x20 }
+      - { series: 'tokenclock_retries_total{backend="dying",rule="default",verdict="continued"}', values: 0+5x20 }
+      # One in a hundred breaks, and a few are retried.
+      - { series: 'tokenclock_attempts_total{backend="calm",rule="default",mode="enforce",reason="ok"}', values: 0+100x20 }
+      - { series: 'tokenclock_retries_total{backend="calm",rule="default",verdict="continued"}', values: 0+1x20 }
+      - { series: 'tokenclock_retries_total{backend="calm",rule="default",verdict="failover"}', values: 0+5x20 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: TokenclockBrokenAnswers, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: TokenclockBrokenAnswers
+        exp_alerts:
+          - exp_labels: { backend: dying, severity: warning }
+            exp_annotations:
+              summary: 5% of attempts on dying break in mid-answer and are continued
+              runbook_url: docs/runbook.md#broken-answers
 
   - name: backend loaded
     interval: 1m

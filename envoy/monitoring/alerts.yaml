@@ -20,14 +20,15 @@ groups:
             or 0 * sum by (backend) (rate(tokenclock_completed_tokens_total{token_type="input"}[30m]))
           )
           / (sum by (backend) (rate(tokenclock_completed_tokens_total{token_type="input"}[30m])) > 0)
+      # The loser of a hedge has neither met nor missed a deadline, so it is left out of both sides.
       - record: rule:tokenclock_timeouts:ratio_5m
         expr: |
           sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason=~".+_timeout|slow_stream"}[5m]))
-          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce"}[5m])) > 0)
+          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason!="superseded"}[5m])) > 0)
       - record: rule:tokenclock_timeouts:ratio_1h
         expr: |
           sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason=~".+_timeout|slow_stream"}[1h]))
-          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce"}[1h])) > 0)
+          / (sum by (rule) (rate(tokenclock_attempts_total{mode="enforce", reason!="superseded"}[1h])) > 0)
 
   - name: tokenclock.alerts
     rules:
@@ -64,13 +65,25 @@ groups:
       - alert: TokenclockRetryRate
         expr: |
           sum by (rule) (rate(tokenclock_retries_total{verdict=~"failover|sibling|same_backend"}[5m]))
-          / sum by (rule) (rate(tokenclock_attempts_total[5m]))
+          / sum by (rule) (rate(tokenclock_attempts_total{reason!="superseded"}[5m]))
           > 0.1
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: '{{ $value | humanizePercentage }} of attempts under rule {{ $labels.rule }} are retried'
           runbook_url: docs/runbook.md#retry-rate
+
+      # Clients see only a pause, so without this nobody learns that a replica keeps dying.
+      - alert: TokenclockBrokenAnswers
+        expr: |
+          sum by (backend) (rate(tokenclock_retries_total{verdict="continued"}[5m]))
+          / sum by (backend) (rate(tokenclock_attempts_total{reason!="superseded"}[5m]))
+          > 0.02
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of attempts on {{ $labels.backend }} break in mid-answer and are continued'
+          runbook_url: docs/runbook.md#broken-answers
 
       # Each proxy judges alone, and a backend may flap, so this is the share of proxies and of time.
       - alert: TokenclockBackendLoaded

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use serde_path_to_error::Segment;
-use tokenclock_core::config::Config;
+use tokenclock_core::config::{Config, HedgeAfter};
 
 use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup, steering};
 use crate::deploy::{additions, blanks, reach};
@@ -85,6 +85,12 @@ impl Deployment {
         Ok(Self { backends, config, proxy: proxy.unwrap_or_default(), mesh })
     }
 
+    /// The set-up for a file that is given none: two hops, unless it asks for more than they can do.
+    pub(crate) fn default_setup(&self) -> Setup {
+        parse(&self.config_for(Setup::Relay))
+            .map_or(Setup::TwoHops, |config| default_setup(&config))
+    }
+
     /// The filter's configuration for a set-up. Only two hops can retry, and the filter trusts the
     /// front hop's headers wherever `max_attempts` is above 1, so the other set-ups go without it.
     pub fn config_for(&self, setup: impl Into<Setup>) -> Value {
@@ -114,8 +120,15 @@ impl Deployment {
         let retries = levels(&self.config)
             .filter(|(_, level)| !setup.has_two_hops() && !level["retry"].is_null());
         let mut warnings: Vec<_> = retries
-            .map(|(path, _)| format!("{path}retry is left out: only the two-hops set-up can retry"))
+            .map(|(path, _)| {
+                format!("{path}retry is left out: only the relay and two-hops set-ups can retry")
+            })
             .collect();
+        for (path, level) in levels(&self.config).filter(|_| setup != Setup::Relay) {
+            let written =
+                ["keep_alive", "max_answer_size"].into_iter().filter(|key| !level[key].is_null());
+            warnings.extend(written.map(|key| outside_the_relay(&format!("{path}{key}"), setup)));
+        }
         let Ok(config) = parse(&self.config_for(setup)) else { return warnings };
         warnings.extend(config_warnings(&config, setup));
         if setup.holds_headers() && self.config["models"].is_null() {
@@ -150,10 +163,30 @@ impl Deployment {
     }
 }
 
+pub(crate) fn default_setup(config: &Config) -> Setup {
+    if config.needs_relay() { Setup::Relay } else { Setup::TwoHops }
+}
+
+/// The settings for which [`Config::needs_relay`].
+pub(crate) fn relay_keys(config: &Config) -> Vec<&'static str> {
+    let continues = config.backends.iter().any(|backend| backend.continuation.is_some())
+        && config.rules.iter().any(|rule| rule.retry.continuation);
+    let hedges = config.rules.iter().any(|rule| rule.hedge.after != HedgeAfter::Off);
+    let keys = [continues.then_some("a backend's continuation"), hedges.then_some("hedge.after")];
+    keys.into_iter().flatten().collect()
+}
+
+fn outside_the_relay(key: &str, setup: Setup) -> String {
+    format!("{key} has no effect in the {} set-up: it needs the relay", setup.as_str())
+}
+
 /// What the filter's own keys will probably not do in a set-up.
 pub(crate) fn config_warnings(config: &Config, setup: Setup) -> Vec<String> {
     let mut warnings = config.warnings();
     warnings.extend(reach::warnings(config));
+    if setup != Setup::Relay {
+        warnings.extend(relay_keys(config).into_iter().map(|key| outside_the_relay(key, setup)));
+    }
     if !setup.holds_headers() {
         let mut keys = config.needs_held_headers();
         keys.extend(config.max_request_size.map(|_| "max_request_size".into()));

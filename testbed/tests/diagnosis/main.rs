@@ -6,6 +6,7 @@ mod logs;
 mod planted;
 mod probe;
 mod probe_errors;
+mod relay;
 mod report;
 mod simulation;
 mod suggest;

@@ -12,7 +12,15 @@ async fn the_demo_tells_its_story_and_finds_every_outcome_right() {
 
     let story = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{story}{}", String::from_utf8_lossy(&output.stderr));
-    for expected in ["6/6", "first_token_timeout", "stall_timeout", "a is loaded", "queue_full"] {
+    for expected in [
+        "8/8",
+        "b: continued it",
+        "stall_timeout",
+        "first_token_timeout",
+        "b: hedge at",
+        "a is loaded",
+        "queue_full",
+    ] {
         assert!(story.contains(expected), "no `{expected}` in:\n{story}");
     }
     assert_eq!(story.lines().find(|line| line.chars().count() > 80), None);

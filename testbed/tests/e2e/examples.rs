@@ -39,7 +39,11 @@ async fn every_configuration_loads_and_serves() -> Result<()> {
         // Each runs in the weakest set-up that the README says it needs.
         let name = path.file_name().unwrap().to_string_lossy();
         let row = readme.lines().find(|row| row.starts_with(&format!("| [{name}]"))).expect(&name);
-        let setup = if row.ends_with("| Any |") { Setup::DropIn } else { Setup::TwoHops };
+        let setup = match row.rsplit('|').nth(1) {
+            Some(" Any ") => Setup::DropIn,
+            Some(" Relay ") => Setup::Relay,
+            _ => Setup::TwoHops,
+        };
         let deployment = Deployment::from_value(file)?;
         assert_eq!(deployment.warnings(setup), [""; 0], "{name}");
         let spec = tokenclock::envoy::Spec { module: None, ..deployment.spec(setup)? };
@@ -52,7 +56,7 @@ async fn every_configuration_loads_and_serves() -> Result<()> {
         assert!(report.passes(true), "{name}: {report}");
         loaded += 1;
     }
-    assert_eq!(loaded, 7);
+    assert_eq!(loaded, 8);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use tokenclock_core::config::Config;
 
 use super::envoy::plugin_configuration;
 use crate::deploy::blanks;
-use crate::deploy::deployment::{Deployment, config_warnings};
+use crate::deploy::deployment::{Deployment, config_warnings, default_setup};
 use crate::deploy::envoy::{ProxySettings, Setup};
 use crate::document::{self, Document};
 use crate::limits;
@@ -20,9 +20,11 @@ pub struct Input {
     pub warnings: Vec<String>,
 }
 
-pub fn read(path: &Path, setup: Setup) -> Result<Input> {
-    let as_it_is =
-        |config| Input { warnings: config_warnings(&config, setup), config, proxy: None };
+pub fn read(path: &Path, setup: Option<Setup>) -> Result<Input> {
+    let as_it_is = |config| {
+        let warnings = config_warnings(&config, setup.unwrap_or_else(|| default_setup(&config)));
+        Input { warnings, config, proxy: None }
+    };
     let document = Document::read_within(path, &limits::CONFIGURATION)?;
     let values = document.values_within(&limits::CONFIGURATION)?;
     if values.is_empty() {
@@ -42,6 +44,7 @@ pub fn read(path: &Path, setup: Setup) -> Result<Input> {
     let mut backends = value["backends"].as_object().into_iter().flatten();
     if backends.any(|(_, backend)| !backend["url"].is_null() || !backend["urls"].is_null()) {
         let deployment = Deployment::from_value(value)?;
+        let setup = setup.unwrap_or_else(|| deployment.default_setup());
         let (proxy, warnings) = (deployment.settings(setup)?, deployment.warnings(setup));
         return Ok(Input { config: parse(&proxy.config)?, proxy: Some(proxy), warnings });
     }

@@ -30,8 +30,9 @@ pub struct Args {
     #[arg(long, requires = "envoy")]
     strict: bool,
     /// The set-up to check for. A file of backends is shown as `generate` writes it for that
-    #[arg(long, value_enum, default_value = "two-hops", conflicts_with = "envoy")]
-    setup: Setup,
+    /// [default: relay if the file has a hedge or a continuation, else two-hops]
+    #[arg(long, value_enum, conflicts_with = "envoy")]
+    setup: Option<Setup>,
     /// Print the effective settings as JSON
     #[arg(long, conflicts_with = "envoy")]
     json: bool,

@@ -7,6 +7,7 @@ use serde_json::Value;
 use tokenclock_core::config::{Affinity, Config};
 
 use super::input::Input;
+use crate::deploy::deployment::relay_keys;
 use crate::deploy::envoy::{Backend, removal, steering};
 
 /// More columns than this wrap in a terminal, so the rest go into further tables.
@@ -47,6 +48,9 @@ pub fn render(Input { config, proxy: generated, .. }: &Input) -> String {
                 proxy.setup.as_str()
             )
         }
+        _ if config.needs_relay() => {
+            format!("It needs the relay set-up, for {}.\n", relay_keys(config).join(" and "))
+        }
         (true, _) => "It needs the two-hops set-up, for retry.max_attempts.\n".into(),
         (false, false) => format!("It needs the held set-up, for {}.\n", held.join(", ")),
         (false, true) => String::new(),
@@ -74,7 +78,7 @@ fn pools(config: &Config, backends: &[Backend]) -> String {
         out += "Without routing.steer_replicas Envoy picks the replica, so there is no affinity among them.\n";
     }
     // A file of backends can be generated for any set-up.
-    let may_drop_in = !backends.is_empty() || !config.has_front_hop();
+    let may_drop_in = (!backends.is_empty() || !config.has_front_hop()) && !config.needs_relay();
     if may_drop_in && let Some(lost) = steering::lost_without_the_body(config) {
         out += &format!("In the drop-in set-up {lost}.\n");
     }

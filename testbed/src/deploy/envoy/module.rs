@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -19,10 +19,13 @@ pub fn bytes() -> Result<Cow<'static, [u8]>> {
     let Some(path) = super::binary::variable("TOKENCLOCK_WASM").map(PathBuf::from) else {
         return Ok(CARRIED.into());
     };
-    let read = || {
-        let mut module = Vec::new();
-        File::open(&path)?.take(MODULE.bytes as u64 + 1).read_to_end(&mut module)?;
-        MODULE.check_bytes(module.len()).map(|()| module)
-    };
-    Ok(read().with_context(|| format!("cannot read TOKENCLOCK_WASM, {}", path.display()))?.into())
+    Ok(read(&path)
+        .with_context(|| format!("cannot read TOKENCLOCK_WASM, {}", path.display()))?
+        .into())
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut module = Vec::new();
+    File::open(path)?.take(MODULE.bytes as u64 + 1).read_to_end(&mut module)?;
+    MODULE.check_bytes(module.len()).map(|()| module)
 }

@@ -5,10 +5,11 @@
 //! client's stream. The three find each other only if they share a VM.
 
 use serde_json::{Value, json};
+use tokenclock_core::config::Config;
 use tokenclock_core::names::{header, root_id};
 
 use super::document::extend;
-use super::{ProxySettings, bootstrap, listeners};
+use super::{ProxySettings, Setup, bootstrap, listeners};
 
 /// The HTTP filter that stands before the front listener's router.
 pub fn writer(proxy: &ProxySettings) -> Value {
@@ -30,6 +31,14 @@ fn entry(proxy: &ProxySettings, role: &str, comment: &str) -> Value {
     let mut entry = json!({ "#": comment });
     extend(&mut entry, bootstrap::extension(role, bootstrap::WASM, json!({ "config": plugin })));
     entry
+}
+
+/// Whether `proxy` allows calls that the idle timeout of an Envoy started with `running` would cut.
+/// On the inner listener, a relayed call is idle from its first token to its end.
+pub fn outgrows_idle_timeout(proxy: &ProxySettings, running: &Config) -> bool {
+    let totals = running.rules.iter().map(|rule| rule.deadlines.total);
+    let allowed = totals.fold(listeners::LONG_TOTAL, std::time::Duration::max);
+    proxy.setup == Setup::Relay && listeners::longest_call(proxy) > allowed
 }
 
 /// A copy of the front's `general` route that ends a call once it has been silent for longer than

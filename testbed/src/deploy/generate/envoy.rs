@@ -6,14 +6,20 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokenclock_core::config::{Config, show_size};
 
-use super::Source;
 use crate::deploy::check::envoy::plugin_configuration;
-use crate::deploy::envoy::{Backend, ProxySettings, Setup, bootstrap, document, files, module};
+use crate::deploy::deployment::Deployment;
+use crate::deploy::envoy::{
+    Backend, ProxySettings, Setup, bootstrap, document, files, module, relay,
+};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
-    #[command(flatten)]
-    source: Source,
+    /// The backends and budgets, in JSON or YAML
+    file: PathBuf,
+    /// How the filter is installed [default: relay if the file has a hedge or a continuation, else
+    /// two-hops]
+    #[arg(long, value_enum)]
+    setup: Option<Setup>,
     /// Write the filter's settings to this file, which Envoy watches. Run again to change them
     /// without a restart
     #[arg(long, value_name = "FILE.yaml")]
@@ -25,14 +31,18 @@ pub struct Args {
 
 /// Writes the files that were asked for, and returns the bootstrap.
 pub fn run(args: &Args) -> Result<String> {
-    let deployment = args.source.load()?;
-    let mut proxy = deployment.settings(args.source.setup)?;
+    let deployment = Deployment::load(&args.file)?;
+    let setup = args.setup.unwrap_or_else(|| deployment.default_setup());
+    deployment.warn(setup);
+    let mut proxy = deployment.settings(setup)?;
     let filter_file = args.filter_file.as_ref().map(std::path::absolute).transpose()?;
     if let Some(path) = &filter_file {
         // Envoy picks its parser by the name.
         let is_yaml = path.extension().is_some_and(|extension| extension == "yaml");
         anyhow::ensure!(is_yaml, "the name of --filter-file must end in .yaml");
     }
+    // Before the module is written, which may replace the earlier one.
+    let earlier = filter_file.as_deref().and_then(Earlier::read);
     if let Some(path) = &args.write_module {
         let path = std::path::absolute(path)?;
         files::replace(&path, &module::bytes()?)?;
@@ -40,9 +50,9 @@ pub fn run(args: &Args) -> Result<String> {
     }
     let Some(path) = filter_file else { return Ok(titled(&proxy, bootstrap::bootstrap(&proxy)?)) };
     let bootstrap = bootstrap::reloadable(&proxy, &path)?;
-    if let Some(earlier) = earlier_config(&path) {
+    if let Some(earlier) = earlier {
         if deployment.config["max_request_size"].is_null() {
-            keep_request_size(&mut proxy, &earlier);
+            keep_request_size(&mut proxy, &earlier.config);
         }
         for change in changes_to_bootstrap(&proxy, &earlier) {
             eprintln!(
@@ -50,16 +60,50 @@ pub fn run(args: &Args) -> Result<String> {
                  Restart Envoy with the new one"
             );
         }
+        if setup == Setup::Relay && earlier.was_relay && earlier.has_other_module_than(&proxy) {
+            eprintln!(
+                "warning: the module is new, and a running Envoy keeps the old one for the relay's \
+                 writer and holder. Until you restart it with the new bootstrap, calls are served \
+                 as in the two-hops set-up, with no hedge or continuation"
+            );
+        }
     }
     files::replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
     Ok(titled(&proxy, bootstrap))
 }
 
-/// The configuration that an Envoy may be running with.
-fn earlier_config(filter_file: &Path) -> Option<Config> {
-    let file = crate::document::read(filter_file).ok()?;
-    let json = plugin_configuration(&file["resources"][0])?.ok()?;
-    Config::parse(json.as_bytes()).ok()
+/// The filter file that an Envoy may be running with.
+struct Earlier {
+    config: Config,
+    was_relay: bool,
+    module: Option<PathBuf>,
+    /// The module's content, if it is on this machine.
+    code: Option<Vec<u8>>,
+}
+
+impl Earlier {
+    fn read(filter_file: &Path) -> Option<Self> {
+        let file = crate::document::read(filter_file).ok()?;
+        let filter = &file["resources"][0];
+        let config = Config::parse(plugin_configuration(filter)?.ok()?.as_bytes()).ok()?;
+        let module = filter.pointer("/typed_config/config/vm_config/code/local/filename");
+        let module = module.and_then(Value::as_str).map(PathBuf::from);
+        // The filter's entry is the same with two hops, so only the title tells.
+        let text = std::fs::read(filter_file).ok()?;
+        let was_relay = text.starts_with(format!("# {}", title_start(Setup::Relay)).as_bytes());
+        Some(Self { config, was_relay, code: module.as_deref().and_then(code), module })
+    }
+
+    fn has_other_module_than(&self, proxy: &ProxySettings) -> bool {
+        match (&self.code, proxy.module.as_deref().and_then(code)) {
+            (Some(earlier), Some(now)) => *earlier != now,
+            _ => self.module != proxy.module,
+        }
+    }
+}
+
+fn code(path: &Path) -> Option<Vec<u8>> {
+    path.is_file().then(|| module::read(path).ok())?
 }
 
 /// A filter that holds more than the running Envoy has room for turns large requests into 413s. So
@@ -78,10 +122,17 @@ fn keep_request_size(proxy: &mut ProxySettings, earlier: &Config) {
 }
 
 /// A running Envoy takes up the filter's file by itself, but not the bootstrap that goes with it.
-fn changes_to_bootstrap(proxy: &ProxySettings, earlier: &Config) -> Vec<String> {
+fn changes_to_bootstrap(proxy: &ProxySettings, earlier: &Earlier) -> Vec<String> {
+    let Earlier { config: earlier, was_relay, .. } = earlier;
     let Some(config) = proxy.parsed_config() else { return Vec::new() };
     let new = proxy.backends.iter().filter(|it| earlier.backend_named(&it.name).is_none());
     let mut changes: Vec<_> = new.map(|it| format!("backend {} is new", it.name)).collect();
+    if proxy.setup == Setup::Relay && !was_relay {
+        changes.push("the set-up is now the relay".into());
+    }
+    if relay::outgrows_idle_timeout(proxy, earlier) {
+        changes.push("a total above an hour has grown".into());
+    }
     if config.steers_replicas() && !earlier.steers_replicas() {
         changes.push("routing.steer_replicas is now on".into());
     }
@@ -95,6 +146,10 @@ fn changes_to_bootstrap(proxy: &ProxySettings, earlier: &Config) -> Vec<String> 
     changes
 }
 
+fn title_start(setup: Setup) -> String {
+    format!("tokenclock in the {} set-up", setup.as_str())
+}
+
 fn titled(proxy: &ProxySettings, body: Value) -> String {
     let gives = match proxy.setup {
         Setup::DropIn => "deadlines, admission, metrics and routing of new requests",
@@ -106,9 +161,9 @@ fn titled(proxy: &ProxySettings, body: Value) -> String {
             "deadlines, admission, metrics, routing, failover, continued answers and hedges"
         }
     };
-    let setup = proxy.setup.as_str();
+    let (start, setup) = (title_start(proxy.setup), proxy.setup.as_str());
     let mut titled = json!({ "# title": format!(
-        "tokenclock in the {setup} set-up: {gives}.\n\
+        "{start}: {gives}.\n\
          Written by `tokenclock generate envoy --setup {setup}`, for Envoy 1.36 or later."
     ) });
     document::extend(&mut titled, body);

@@ -8,7 +8,7 @@ mod mesh;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::deploy::deployment::Deployment;
 use crate::deploy::envoy::Setup;
@@ -30,7 +30,7 @@ enum Target {
     EnvoyGateway(gateway::Args),
 }
 
-/// The arguments that every target takes.
+/// The arguments that every mesh takes.
 #[derive(clap::Args, Debug)]
 pub struct Source {
     /// The backends and budgets, in JSON or YAML
@@ -46,6 +46,15 @@ impl Source {
         let deployment = Deployment::load(&self.file)?;
         deployment.warn(self.setup);
         Ok(deployment)
+    }
+
+    fn refuse_relay(&self, mesh: &str) -> Result<()> {
+        ensure!(
+            self.setup != Setup::Relay,
+            "the relay set-up cannot be generated for {mesh}. Choose another --setup, or run the \
+             relay as an Envoy of its own, from `tokenclock generate envoy --setup relay`"
+        );
+        Ok(())
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokenclock_core::names::{Choice, Mode, ReplicaChoice, Verdict};
+use tokenclock_core::names::{Choice, Kind, Mode, NotContinued, ReplicaChoice, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use crate::deploy::envoy::{Backend, ProxySettings, RunningEnvoy};
+use crate::deploy::envoy::{Backend, ProxySettings, RunningEnvoy, Setup};
 
 pub fn greeting(
     proxy: &ProxySettings,
@@ -27,7 +27,12 @@ pub fn greeting(
         };
         let role = ["prefer", "fallback"].into_iter().find(lists).unwrap_or("backend");
         let hosts = hosts.get(&backend.name).map_or(&[][..], Vec::as_slice);
-        text += &format!("  {role:<9} {} = {}\n", backend.name, place(backend, hosts));
+        text += &format!("  {role:<9} {} = {}", backend.name, place(backend, hosts));
+        let method = proxy.config["backends"][&backend.name]["continuation"].as_str();
+        if let Some(method) = method.filter(|_| proxy.setup == Setup::Relay) {
+            text += &format!(", continues by {method}");
+        }
+        text.push('\n');
     }
     let status_path = proxy.config["status_path"].as_str().unwrap_or_default();
     text += &format!(
@@ -71,6 +76,7 @@ pub fn attempt(timeline: &Timeline, backends: &[Backend]) -> String {
     let about = if timeline.output_tokens_estimated { "~" } else { "" };
     let in_pool = backends.iter().any(|known| known.name == backend && known.is_pool());
     let facts = [
+        kind(timeline),
         replica(timeline, in_pool),
         timeline.cause.as_ref().map(|cause| match timeline.status {
             Some(status) => format!("{status} {cause}"),
@@ -96,6 +102,15 @@ pub fn attempt(timeline: &Timeline, backends: &[Backend]) -> String {
     format!("{head} {}", facts.join(", ")).replace(char::is_control, "?")
 }
 
+/// A retry or a poll shows in the line of the attempt before it.
+fn kind(timeline: &Timeline) -> Option<String> {
+    match (Kind::parse(timeline.kind.as_deref()?)?, &timeline.continuation) {
+        (Kind::Continuation, Some(method)) => Some(format!("continuation by {method}")),
+        (kind @ (Kind::Continuation | Kind::Hedge), _) => Some(kind.to_string()),
+        _ => None,
+    }
+}
+
 fn replica(timeline: &Timeline, in_pool: bool) -> Option<String> {
     let address = timeline.replica.as_deref()?;
     match timeline.replica_choice.as_deref() {
@@ -116,12 +131,19 @@ fn choice(timeline: &Timeline) -> Option<String> {
 }
 
 fn retry(timeline: &Timeline) -> Option<String> {
-    let verdict = timeline.retry.as_deref()?;
-    Some(match (Verdict::parse(verdict).is_some_and(Verdict::retries), &timeline.retry_to) {
-        _ if verdict == Verdict::Sibling.as_str() => "retry on a sibling".into(),
-        (true, Some(backend)) => format!("retry on {backend}"),
-        (true, None) => "retry".into(),
-        (false, _) => format!("no retry ({verdict})"),
+    let word = timeline.retry.as_deref();
+    let verdict = word.and_then(Verdict::parse);
+    let on = timeline.retry_to.as_ref().map_or(String::new(), |backend| format!(" on {backend}"));
+    Some(match (verdict, timeline.not_continued.as_deref()) {
+        (Some(Verdict::Continued), _) => format!("continued{on}"),
+        (Some(Verdict::Hedged), _) => "left to the attempt beside it".into(),
+        (Some(Verdict::Sibling), _) => "retry on a sibling".into(),
+        (Some(verdict), _) if verdict.retries() => format!("retry{on}"),
+        (_, Some(reason)) if reason == NotContinued::NoRetry.as_str() => {
+            format!("not continued ({})", word.unwrap_or(reason))
+        }
+        (_, Some(reason)) => format!("not continued ({reason})"),
+        (_, None) => format!("no retry ({})", word?),
     })
 }
 
@@ -161,6 +183,33 @@ mod tests {
                 "backend": backend, "replica": "[::1]:80", "replica_choice": choice,
                 "outcome": "upstream_error", "retry": "sibling", "retry_to": backend,
             }));
+            assert!(line.ends_with(ending), "{line}");
+        }
+    }
+
+    #[test]
+    fn hedges_and_continuations_do_not_read_as_retries() {
+        for (timeline, ending) in [
+            (json!({ "retry": "continued", "retry_to": "b" }), " continued on b"),
+            (
+                json!({ "kind": "continuation", "continuation": "prefix" }),
+                " continuation by prefix",
+            ),
+            (
+                json!({ "retry": "committed", "not_continued": "tool_call" }),
+                " not continued (tool_call)",
+            ),
+            (
+                json!({ "retry": "max_attempts", "not_continued": "no_retry" }),
+                " not continued (max_attempts)",
+            ),
+            (
+                json!({ "kind": "hedge", "retry": "hedged" }),
+                " hedge, left to the attempt beside it",
+            ),
+            (json!({ "kind": "retry", "retry": "committed" }), "  no retry (committed)"),
+        ] {
+            let line = line(timeline);
             assert!(line.ends_with(ending), "{line}");
         }
     }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 pub use options::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::deploy::envoy::{ProxySettings, RunningEnvoy, bootstrap, process, removal};
+use crate::deploy::envoy::{ProxySettings, RunningEnvoy, bootstrap, process, relay, removal};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -99,6 +99,9 @@ async fn reload(
     }
     if proxy.steers() && !running.steers() {
         bail!("turning `steer_replicas` on needs a restart");
+    }
+    if running.parsed_config().is_some_and(|config| relay::outgrows_idle_timeout(proxy, &config)) {
+        eprintln!("warning: until a restart, Envoy cuts streams before this `total`");
     }
     envoy.replace_filter(&bootstrap::filter_file(proxy)).await
 }

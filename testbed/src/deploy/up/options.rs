@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use tokenclock_core::names::Continuation;
 
 use super::pools;
 use crate::deploy::deployment::{self, Deployment};
@@ -25,6 +26,10 @@ const SYSTEM_CA_FILES: [&str; 4] = [
 A backend without NAME= takes the name that --config has in its place, else a, b, c and so on.
 An http name that has several addresses is a pool, with a replica at each. For a list of replicas,
 or an https name, give `urls` or `resolve: all` in --config.
+
+--continuation METHOD is for the preferred backends, and for the others unless --config gives them a
+`model`, an `api_key_env` or a `continuation`. NAME=METHOD is for that backend alone.
+`tokenclock probe --continuation` finds the method that a server takes.
 
 Example:
   tokenclock up --prefer http://127.0.0.1:8000 --fallback http://127.0.0.1:8001 --first-token 5s --stall 3s")]
@@ -50,6 +55,13 @@ pub struct Args {
     /// Sets deadlines.total
     #[arg(long, value_name = "TIME")]
     total: Option<String>,
+    /// How a backend takes up an answer that has broken: continue_final_message (vLLM, SGLang and
+    /// llama.cpp), assistant_message, prefix, partial or replay; may be repeated
+    #[arg(long, value_name = "[NAME=]METHOD", value_parser = continuation)]
+    continuation: Vec<(Option<String>, Continuation)>,
+    /// Sets hedge.after: start a second attempt when the first token is this late
+    #[arg(long, value_name = "TIME|auto")]
+    hedge: Option<String>,
     /// Where clients connect; port 0 takes a free one [default: 127.0.0.1:10000]
     #[arg(long, value_name = "[IP:]PORT", value_parser = address)]
     listen: Option<SocketAddr>,
@@ -57,7 +69,7 @@ pub struct Args {
     #[arg(long, value_name = "[IP:]PORT", value_parser = address)]
     admin: Option<SocketAddr>,
     /// How the filter is installed
-    #[arg(long, value_enum, default_value = "two-hops")]
+    #[arg(long, value_enum, default_value = "relay")]
     setup: Setup,
     /// Envoy's worker threads
     #[arg(long, value_name = "N", default_value = "2")]
@@ -88,10 +100,11 @@ impl Args {
         let sets_admin = !file["proxy"]["admin"].is_null();
         let sets_status_path = !file["status_path"].is_null();
         let deployment = self.merged_into(file, pool_urls).and_then(Deployment::from_value);
-        let deployment = match &self.config {
+        let mut deployment = match &self.config {
             Some(path) => deployment.with_context(|| crate::document::name(path))?,
             None => deployment?,
         };
+        self.set_continuations(&mut deployment)?;
         deployment.warn(self.setup);
 
         let mut proxy = deployment.settings(self.setup)?;
@@ -170,10 +183,42 @@ impl Args {
                 set(&mut file, &["deadlines", key], json!(time))?;
             }
         }
+        if let Some(after) = &self.hedge {
+            set(&mut file, &["hedge", "after"], json!(after))?;
+        }
         if file["status_path"].is_null() {
             set(&mut file, &["status_path"], json!(STATUS_PATH))?;
         }
         Ok(file)
+    }
+
+    /// A method that suits one kind of server may give a wrong answer on another. So one without a
+    /// name passes over the fallbacks that the file shows to be of another kind.
+    fn set_continuations(&self, deployment: &mut Deployment) -> Result<()> {
+        let Deployment { backends, config, .. } = deployment;
+        let for_all = self.continuation.iter().rfind(|(name, _)| name.is_none());
+        if let Some((_, method)) = for_all {
+            let preferred = config["routing"]["prefer"].as_array().cloned();
+            for backend in backends.iter() {
+                let keys = &mut config["backends"][&backend.name];
+                let is_preferred =
+                    preferred.as_ref().is_none_or(|it| it.contains(&json!(backend.name)));
+                let is_alike = backend.api_key_env.is_none()
+                    && keys["model"].is_null()
+                    && keys["continuation"].is_null();
+                if is_preferred || is_alike {
+                    keys["continuation"] = json!(method.as_str());
+                }
+            }
+        }
+        for (name, method) in &self.continuation {
+            let Some(name) = name else { continue };
+            let keys = config["backends"].get_mut(name);
+            let keys =
+                keys.with_context(|| format!("--continuation: no backend is named `{name}`"))?;
+            keys["continuation"] = json!(method.as_str());
+        }
+        Ok(())
     }
 }
 
@@ -215,6 +260,15 @@ fn set(mut place: &mut Value, path: &[&str], value: Value) -> Result<()> {
     }
     *place = value;
     Ok(())
+}
+
+fn continuation(text: &str) -> Result<(Option<String>, Continuation), String> {
+    let (name, word) = split(text);
+    let method = Continuation::parse(word).ok_or_else(|| {
+        let methods: Vec<_> = Continuation::ALL.iter().map(|method| method.as_str()).collect();
+        format!("expected one of: {}", methods.join(", "))
+    })?;
+    Ok((name, method))
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -296,6 +350,36 @@ mod tests {
             "c": { "url": "http://many", "resolve": "all" },
         });
         assert_eq!(file["backends"], expected);
+    }
+
+    #[test]
+    fn a_continuation_passes_over_fallbacks_of_another_kind_unless_it_names_them() {
+        let file = json!({ "backends": {
+            "a": { "url": "http://a", "model": "m", "continuation": "replay" },
+            "alike": { "url": "http://b" },
+            "keyed": { "url": "http://c", "api_key_env": "KEY" },
+            "other-model": { "url": "http://d", "model": "n" },
+            "own": { "url": "http://e", "continuation": "replay" },
+        } });
+        let methods = |options: &str| {
+            let args = Command::try_parse_from(format!("up --config f {options}").split(' '))?.args;
+            let mut deployment = Deployment::from_value(file.clone())?;
+            args.set_continuations(&mut deployment)?;
+            let backends = deployment.config["backends"].as_object().into_iter().flatten();
+            anyhow::Ok(backends.map(|(_, keys)| keys["continuation"].clone()).collect::<Value>())
+        };
+        assert_eq!(
+            methods("--continuation prefix").unwrap(),
+            json!(["prefix", "prefix", null, null, "replay"])
+        );
+        assert_eq!(
+            methods("--continuation keyed=partial --continuation a=partial --continuation prefix")
+                .unwrap(),
+            json!(["partial", "prefix", "partial", null, "replay"])
+        );
+        let refusal = |options| methods(options).unwrap_err().to_string();
+        assert!(refusal("--continuation z=prefix").contains("no backend is named `z`"));
+        assert!(refusal("--continuation prefill").contains("one of: continue_final_message, "));
     }
 
     #[test]

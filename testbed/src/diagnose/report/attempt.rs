@@ -1,6 +1,6 @@
 //! What a timeline implies, and the stages that its time is divided into.
 
-use tokenclock_core::names::{Mode, Outcome, Task, Verdict};
+use tokenclock_core::names::{Kind, Mode, Outcome, Task, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
 /// Under this CV a stream is stable.
@@ -16,7 +16,7 @@ pub trait Attempt {
     fn ended(&self, outcome: Outcome) -> bool;
     fn timed_out(&self) -> bool;
     fn is_task(&self, task: Task) -> bool;
-    /// Whether another attempt of the same call followed.
+    /// Whether another attempt of the same call followed, as a retry or as a continuation.
     fn retried(&self) -> bool;
     /// The model that did the work.
     fn served_model(&self) -> Option<&str>;
@@ -24,7 +24,8 @@ pub trait Attempt {
     fn uncached_tokens(&self) -> Option<f64>;
     /// From this attempt's arrival to its dispatch.
     fn before_dispatch_ms(&self) -> f64;
-    /// The client's wait for the first token, earlier attempts and queues included.
+    /// The client's wait for the first token, earlier attempts and queues included. A continuation
+    /// has none: its client had tokens already.
     fn call_first_token_ms(&self) -> Option<f64>;
     /// From the call's arrival to this attempt's end.
     fn call_ms(&self) -> Option<f64>;
@@ -67,6 +68,9 @@ impl Attempt for Timeline {
     }
 
     fn call_first_token_ms(&self) -> Option<f64> {
+        if kind(self) == Kind::Continuation.as_str() {
+            return None;
+        }
         Some(
             self.earlier_attempts_ms.unwrap_or(0.0)
                 + self.before_dispatch_ms()
@@ -106,6 +110,39 @@ impl Attempt for Timeline {
             longest > per_token * BATCH.max(2.0 * (1.0 + cv * (tokens / 2.0).sqrt()))
         });
         all_at_once || in_batches
+    }
+}
+
+/// Why the attempt was made: a [`Kind`], or a word of a later release.
+pub(crate) fn kind(t: &Timeline) -> &str {
+    let implied = match t.attempt {
+        ..=1 => Kind::First,
+        _ if t.model_load_ms.is_some_and(|ms| ms > 0.0) => Kind::Poll,
+        _ => Kind::Retry,
+    };
+    t.kind.as_deref().unwrap_or(implied.as_str())
+}
+
+pub(crate) fn has_verdict(t: &Timeline, verdict: Verdict) -> bool {
+    t.retry.as_deref() == Some(verdict.as_str())
+}
+
+/// Whether it ran beside another attempt of its call, and left the call to that one.
+pub(crate) fn was_set_aside(t: &Timeline) -> bool {
+    t.ended(Outcome::Superseded) || has_verdict(t, Verdict::Hedged)
+}
+
+/// Whether the call ended as this attempt did. Each call has one such attempt, which need not be
+/// the last to start or to be logged.
+pub(crate) fn ends_call(t: &Timeline) -> bool {
+    t.ended(Outcome::Ok) || !(t.retried() || was_set_aside(t))
+}
+
+/// Such as `2`, or `2 (hedge)`.
+pub(crate) fn number_and_kind(t: &Timeline) -> String {
+    match Kind::parse(kind(t)) {
+        Some(kind @ (Kind::Hedge | Kind::Continuation)) => format!("{} ({kind})", t.attempt),
+        _ => t.attempt.to_string(),
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use tokenclock_core::names::Outcome;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::{Attempt, Stage};
+use super::attempt::{Attempt, Stage, ends_call};
 use super::cohort::{Cohort, UNOBSERVED, kind_of_work};
 use super::format::{self, observed_time, percent, share};
 use super::log::Log;
@@ -83,7 +83,7 @@ fn matched(logs: [&Log; 2]) -> [Vec<(&Timeline, f64)>; 2] {
     for (side, log) in logs.into_iter().enumerate() {
         log.sample.iter().for_each(|t| cohorts.entry(kind_of_work(t)).or_default()[side].push(t));
     }
-    let calls = |attempts: &[&Timeline]| attempts.iter().filter(|t| !t.retried()).count() as f64;
+    let calls = |attempts: &[&Timeline]| attempts.iter().filter(|t| ends_call(t)).count() as f64;
     cohorts.retain(|_, sides| sides.iter().all(|attempts| calls(attempts) > 0.0));
     [0, 1].map(|side| {
         let weighted =

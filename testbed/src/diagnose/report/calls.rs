@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, ends_call, was_set_aside};
 
 const MOST_KEPT: usize = 10;
-/// Retried attempts that wait for their call's last. One that drops out is still counted in that
-/// attempt's `earlier_attempts_ms`.
+/// Attempts that wait for the one that ends their call. A retried one that drops out is still
+/// counted in that attempt's `earlier_attempts_ms`.
 const MOST_OPEN: usize = 4096;
 
 /// The attempts of one call, in order. There is at least one.
@@ -34,8 +34,9 @@ impl Call {
         calls
     }
 
+    /// The attempt with which the call ended, or else the last to start.
     pub fn last(&self) -> &Timeline {
-        &self.0[self.0.len() - 1]
+        self.0.iter().rfind(|t| ends_call(t)).unwrap_or(&self.0[self.0.len() - 1])
     }
 
     pub fn duration_ms(&self) -> f64 {
@@ -62,7 +63,16 @@ pub struct Slowest {
 
 impl Slowest {
     pub fn add(&mut self, t: &Timeline) {
-        if t.retried() {
+        if !ends_call(t) {
+            // The attempt beside a short answer may be logged after it.
+            let lacks_it = |call: &&mut Call| {
+                was_set_aside(t)
+                    && call.0.iter().all(|it| same_call(it, t) && it.attempt != t.attempt)
+            };
+            if let Some(Call(attempts)) = self.calls.iter_mut().find(lacks_it) {
+                attempts.insert(attempts.partition_point(|it| it.attempt < t.attempt), t.clone());
+                return;
+            }
             if self.open.len() == MOST_OPEN {
                 self.open.pop_front();
             }
@@ -72,15 +82,13 @@ impl Slowest {
         let Some(duration) = t.call_ms() else { return };
         let place = self.calls.partition_point(|call| call.duration_ms() >= duration);
         if place < MOST_KEPT {
-            let earlier = self
-                .open
-                .iter()
-                .rev()
-                .filter(|open| open.attempt < t.attempt && same_call(open, t));
-            let mut attempts: Vec<_> = earlier.cloned().collect();
+            let belongs = |open: &&Timeline| {
+                (open.attempt < t.attempt || was_set_aside(open)) && same_call(open, t)
+            };
+            let others = self.open.iter().rev().filter(belongs);
+            let mut attempts: Vec<_> = [t].into_iter().chain(others).cloned().collect();
             attempts.sort_by_key(|t| t.attempt);
             attempts.dedup_by_key(|t| t.attempt);
-            attempts.push(t.clone());
             self.calls.insert(place, Call(attempts));
             self.calls.truncate(MOST_KEPT);
         }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tokenclock_core::names::Outcome;
+use tokenclock_core::names::{Outcome, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, ends_call, has_verdict, was_set_aside};
 use super::stats::Distribution;
 
 pub const UNOBSERVED: &str = "unobserved";
@@ -99,8 +99,14 @@ pub fn kind_of_work(t: &Timeline) -> String {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Cohort {
     pub attempts: u64,
-    /// Attempts that no other followed.
+    /// Attempts with which their call ended.
     pub calls: u64,
+    /// Attempts whose broken answer another took up.
+    pub continued: u64,
+    /// Attempts that lost to the one beside them. That is no failure.
+    pub superseded: u64,
+    /// Attempts that failed, and left their call to the one beside them.
+    pub hedged: u64,
     pub completed: u64,
     pub completed_output_tokens: u64,
     pub timeouts: u64,
@@ -122,14 +128,22 @@ impl Cohort {
                 self.completed_output_tokens.saturating_add(t.output_tokens.unwrap_or(0));
             self.duration_ms.add(t.call_ms());
         }
-        self.calls += u64::from(t.ended(Outcome::Ok) || !t.retried());
+        if ends_call(t) {
+            self.calls += 1;
+        } else if t.ended(Outcome::Superseded) {
+            self.superseded += 1;
+        } else if was_set_aside(t) {
+            self.hedged += 1;
+        } else if has_verdict(t, Verdict::Continued) {
+            self.continued += 1;
+        }
         self.first_token_ms.add(t.call_first_token_ms());
         self.gap_mean_ms.add(t.gap_mean_ms);
         self.gap_cv.add(t.gap_cv);
     }
 
     pub fn retries(&self) -> u64 {
-        self.attempts - self.calls
+        self.attempts - self.calls - self.continued - self.superseded - self.hedged
     }
 }
 

@@ -5,6 +5,7 @@ use tokenclock_core::telemetry::timeline::Timeline;
 use super::attempt::{Attempt, Stage};
 use super::calls::Slowest;
 use super::cohort::{Cohort, Dimension, Groups, kind_of_work};
+use super::extra::ExtraAttempts;
 use super::stats::Distribution;
 
 /// The size of the sample. It still holds fifty attempts of a fault that hits one in a thousand.
@@ -22,6 +23,7 @@ pub struct Log {
     pub outcomes: Groups<u64>,
     /// In observe mode, the outcomes that enforcing would have brought about.
     pub would_have: Groups<u64>,
+    pub(super) extra: ExtraAttempts,
     pub slowest: Slowest,
     /// All attempts, or a uniform sample of [`SAMPLE_SIZE`].
     pub sample: Vec<Timeline>,
@@ -40,6 +42,7 @@ impl Default for Log {
             kinds_of_work: Groups::default(),
             outcomes: Groups::default(),
             would_have: Groups::default(),
+            extra: ExtraAttempts::default(),
             slowest: Slowest::default(),
             sample: Vec::new(),
             spans: Vec::new(),
@@ -77,6 +80,7 @@ impl Log {
         if t.outcome != t.ending() {
             self.would_have.update(&t.outcome, |count| *count += 1);
         }
+        self.extra.add(&t);
         self.slowest.add(&t);
         self.extend_span(&t);
         if self.sample.len() < SAMPLE_SIZE {

@@ -8,6 +8,7 @@ pub mod baseline;
 mod calls;
 pub mod cohort;
 pub mod diagnosis;
+mod extra;
 pub mod format;
 pub mod log;
 mod meanings;
@@ -130,6 +131,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         let rest = [
             summary::stages(&log),
             summary::outcomes(&log),
+            log.extra.blocks(log.all.calls),
             summary::segments(&log, rows),
             summary::slowest(&log, calls),
         ];
@@ -241,6 +243,8 @@ fn to_json(
         "stages_ms": Map::from_iter(stages),
         "outcomes": log.outcomes,
         "would_have": log.would_have,
+        "extra_attempts": log.extra.by_kind,
+        "not_continued": log.extra.not_continued,
         "segments": Map::from_iter(segments),
         "baseline": comparison,
     })

@@ -1,8 +1,9 @@
 //! One call, across its attempts.
 
+use tokenclock_core::names::Limit;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::{Attempt, Stage};
+use super::attempt::{Attempt, Stage, ends_call, number_and_kind};
 use super::calls::Call;
 use super::cohort::UNOBSERVED;
 use super::diagnosis::Examiner;
@@ -24,6 +25,10 @@ pub fn describe<'a>(call: &'a Call, examiner: &Examiner<'a>) -> Vec<Block> {
         blocks.push(Block::Text(
             "The last attempt here was retried, but the next one is not in these files.".into(),
         ));
+    } else if !ends_call(call.last()) {
+        blocks.push(Block::Text(
+            "The attempt that ran beside this one is not in these files.".into(),
+        ));
     }
     blocks
 }
@@ -33,6 +38,17 @@ fn present<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
     let facts: Vec<_> =
         facts.into_iter().filter_map(|(words, fact)| Some(format!("{words} {}", fact?))).collect();
     facts.join(", ")
+}
+
+fn meaning(t: &Timeline) -> String {
+    let mut words = format!("{} {}", t.outcome, t.cause.as_deref().unwrap_or(""));
+    // The other limits share their names with outcomes that mean something else.
+    if t.limited.iter().any(|limit| limit == Limit::NotRelayed.as_str()) {
+        words += &format!(" {}", Limit::NotRelayed);
+    }
+    let verdict = t.retry.as_deref().and_then(meanings::of_verdict);
+    let not_continued = t.not_continued.as_deref().and_then(meanings::of_not_continued);
+    meanings::of(&words).chain(verdict).chain(not_continued).collect::<Vec<_>>().join(" ")
 }
 
 fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
@@ -84,6 +100,7 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
                 ("region", word(&t.region)),
                 ("chosen as", word(&t.choice)),
                 ("on the signal", word(&t.signal)),
+                ("continuing by", word(&t.continuation)),
                 ("replica", word(&t.replica)),
                 ("picked by", word(&t.replica_choice)),
                 ("enforcing would route to", word(&t.would_route_to)),
@@ -127,24 +144,20 @@ fn attempt<'a>(t: &'a Timeline, examiner: &Examiner<'a>) -> Block {
                 ("cause", word(&t.cause)),
                 ("retry", word(&t.retry)),
                 ("to", word(&t.retry_to)),
+                ("not continued for", word(&t.not_continued)),
                 (
                     "enforcing would give",
                     (t.outcome != t.ending()).then(|| format::name(&t.outcome)),
                 ),
             ]),
         ),
-        (
-            "Meaning",
-            meanings::of(&format!("{} {}", t.outcome, t.cause.as_deref().unwrap_or("")))
-                .collect::<Vec<_>>()
-                .join(" "),
-        ),
+        ("Meaning", meaning(t)),
         ("Limited", t.limited.join(", ")),
         ("Abnormal", abnormal.collect::<Vec<_>>().join("; ")),
     ];
     let title = format!(
         "Attempt {}: {}, {}",
-        t.attempt,
+        number_and_kind(t),
         format::name(t.ending()),
         observed_time(t.total_ms)
     );

@@ -152,13 +152,23 @@ pub fn outcomes(log: &Log) -> Vec<Block> {
         Block::table(&[name, "attempts", "share"], outcomes.into_iter().map(row))
     };
     let all = &log.all;
-    let work = format!(
+    let mut work = format!(
         "{} of calls completed, with {}. {} of attempts timed out, and {} were retried.",
         share(all.completed, all.calls),
         counted(all.completed_output_tokens, "output token"),
         share(all.timeouts, all.attempts),
         share(all.retries(), all.attempts)
     );
+    if all.continued > 0 {
+        work +=
+            &format!(" {} broke and went on in a continuation.", counted(all.continued, "attempt"));
+    }
+    if all.hedged > 0 {
+        work += &format!(
+            " {} failed while another ran for the same call.",
+            counted(all.hedged, "attempt")
+        );
+    }
     let mut blocks =
         vec![Block::heading("Outcomes"), Block::Text(work), table("outcome", &log.outcomes)];
     blocks.extend(
@@ -211,7 +221,7 @@ fn segment(name: String, cohort: &Cohort) -> Vec<String> {
     vec![
         name,
         format::count(cohort.attempts),
-        share(cohort.completed, cohort.attempts),
+        share(cohort.completed, cohort.attempts - cohort.superseded),
         observed_time(cohort.first_token_ms.quantile(0.5)),
         observed_time(cohort.first_token_ms.quantile(0.95)),
         observed_time(cohort.gap_mean_ms.quantile(0.5)),

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokenclock_core::names::{Choice, Outcome};
+use serde_json::Value;
+use tokenclock_core::names::{Choice, Outcome, Verdict};
 
 use super::show::{self, Scene};
-use super::stage::{MAX_QUEUED, SLOTS, Seen, Stage, TOTAL};
+use super::stage::{FIRST_TOKEN, HEDGE, MAX_QUEUED, SLOTS, Seen, Stage, TOTAL};
 use crate::lab::client::{Ending, Reply};
 use crate::lab::mock::gpu::{Competitors, Fault};
 use crate::lab::mock::ms;
@@ -16,7 +17,7 @@ const SHORT: u32 = 12;
 const TOKENS: u32 = 16;
 const LONG: u32 = 24;
 
-const TOKENS_BEFORE_STALL: u32 = 8;
+const TOKENS_BEFORE_FAULT: u32 = 8;
 const BURST: u32 = 48;
 
 /// The calls at the end of a run, by which its result is judged.
@@ -25,18 +26,22 @@ const LAST: usize = 8;
 #[derive(Clone, Copy)]
 pub enum Act {
     Healthy,
-    Silent,
+    Dead,
     Stalled,
+    Silent,
+    Stuck,
     Jittery,
     Recovered,
     Overfull,
 }
 
 impl Act {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Healthy,
-        Self::Silent,
+        Self::Dead,
         Self::Stalled,
+        Self::Silent,
+        Self::Stuck,
         Self::Jittery,
         Self::Recovered,
         Self::Overfull,
@@ -45,8 +50,10 @@ impl Act {
     pub fn title(self) -> &'static str {
         match self {
             Self::Healthy => "Healthy",
+            Self::Dead => "Dead in mid-answer",
+            Self::Stalled => "Stalled in mid-answer",
             Self::Silent => "Silent before the first token",
-            Self::Stalled => "Stalled mid-answer",
+            Self::Stuck => "Stuck",
             Self::Jittery => "Jittery",
             Self::Recovered => "Recovered",
             Self::Overfull => "Overfull",
@@ -59,7 +66,14 @@ impl Act {
             Self::Silent => {
                 "Backend a says 200 OK, and then sends only keep-alive comments.".into()
             }
-            Self::Stalled => format!("Backend a stops after {TOKENS_BEFORE_STALL} tokens."),
+            Self::Stuck => format!(
+                "Backend a never answers. This call's rule adds a hedge after {} ms.",
+                HEDGE.as_millis()
+            ),
+            Self::Dead => {
+                format!("Backend a drops the connection after {TOKENS_BEFORE_FAULT} tokens.")
+            }
+            Self::Stalled => format!("Backend a stops after {TOKENS_BEFORE_FAULT} tokens."),
             Self::Jittery => "Other users' long prompts keep interrupting backend a.".into(),
             Self::Recovered => "Those users have left.".into(),
             Self::Overfull => format!(
@@ -69,12 +83,21 @@ impl Act {
     }
 
     pub async fn play(self, stage: &Stage) -> Result<Scene> {
+        let fault = match self {
+            Self::Dead => Fault::Reset(TOKENS_BEFORE_FAULT),
+            Self::Stalled => Fault::Stall(TOKENS_BEFORE_FAULT),
+            Self::Silent => Fault::KeepAlive,
+            Self::Stuck => Fault::Silent,
+            _ => Fault::None,
+        };
+        // This call also keeps the faults from coming in a row, which would take backend a out.
+        let mut unbroken = String::new();
+        if fault != Fault::None {
+            stage.with_preferred(|gpu| gpu.set_fault(Fault::None));
+            unbroken = text(&stage.send(1, Duration::ZERO, TOKENS).await?.guarded[0]);
+        }
         stage.with_preferred(|gpu| {
-            gpu.set_fault(match self {
-                Self::Silent => Fault::KeepAlive,
-                Self::Stalled => Fault::Stall(TOKENS_BEFORE_STALL),
-                _ => Fault::None,
-            });
+            gpu.set_fault(fault);
             gpu.set_competitors(match self {
                 Self::Jittery => Competitors { count: 2, input_tokens: 3000, output_tokens: 10 },
                 _ => Competitors::NONE,
@@ -84,8 +107,10 @@ impl Act {
         Ok(match self {
             // The filter learns from these what is normal.
             Self::Healthy => healthy(&stage.send(5, ms(150), TOKENS).await?),
+            Self::Dead => continued(&one_call().await?, Outcome::UpstreamError, &unbroken),
+            Self::Stalled => continued(&one_call().await?, Outcome::StallTimeout, &unbroken),
             Self::Silent => silent(&one_call().await?),
-            Self::Stalled => stalled(&one_call().await?),
+            Self::Stuck => stuck(&stage.send_urgent(TOKENS).await?),
             Self::Jittery => jittery(&stage.send(30, ms(220), SHORT).await?),
             Self::Recovered => recovered(&stage.send(36, ms(220), SHORT).await?),
             Self::Overfull => overfull(&stage.send(BURST, Duration::ZERO, LONG).await?),
@@ -106,14 +131,35 @@ fn silent(seen: &Seen) -> Scene {
         .expect("a's missed first token", seen.timelines[0].outcome == "first_token_timeout")
 }
 
-fn stalled(seen: &Seen) -> Scene {
-    let (plain, guarded) = (&seen.plain[0], &seen.guarded[0]);
-    let is_stall = guarded.ending == Ending::ErrorEvent(Some(Outcome::StallTimeout));
+fn stuck(seen: &Seen) -> Scene {
+    let is_early = seen.guarded[0].first_token.is_some_and(|first| first < FIRST_TOKEN);
     last_call(seen)
+        .expect("no answer from plain Envoy", seen.plain[0].tokens == 0)
+        .expect("a whole answer from b", served_by(&seen.guarded, "b") == 1)
+        .expect("its first token before a's deadline", is_early)
+        .expect("a superseded", seen.timelines[0].outcome == Outcome::Superseded.as_str())
+}
+
+fn continued(seen: &Seen, fault: Outcome, unbroken: &str) -> Scene {
+    let (plain, guarded, broken) = (&seen.plain[0], &seen.guarded[0], &seen.timelines[0]);
+    let is_continued = broken.outcome == fault.as_str()
+        && broken.retry.as_deref() == Some(Verdict::Continued.as_str());
+    let mut scene = last_call(seen);
+    scene.guarded[1] = show::continued_ending(guarded);
+    scene
         .expect("a reset from plain Envoy", matches!(plain.ending, Ending::Reset(_)))
-        .expect("the error event stall_timeout", is_stall)
-        .expect("the partial answer", guarded.tokens == u64::from(TOKENS_BEFORE_STALL))
-        .expect("the error well before the timeout", guarded.total < TOTAL * 3 / 4)
+        .expect("a's answer continued", is_continued)
+        .expect("a whole answer", guarded.is_complete())
+        .expect("the text of an unbroken answer", !unbroken.is_empty() && text(guarded) == unbroken)
+}
+
+/// What a chat client shows of a reply.
+fn text(reply: &Reply) -> String {
+    let piece = |line: &str| {
+        let event: Value = serde_json::from_str(line.strip_prefix("data: ")?).ok()?;
+        event.pointer("/choices/0/delta/content")?.as_str().map(str::to_owned)
+    };
+    reply.text().lines().filter_map(piece).collect()
 }
 
 fn jittery(seen: &Seen) -> Scene {
@@ -146,7 +192,7 @@ fn overfull(seen: &Seen) -> Scene {
 fn last_call(seen: &Seen) -> Scene {
     let last = seen.plain.len() - 1;
     let mut scene = Scene::new(show::call(&seen.plain[last]), show::call(&seen.guarded[last]));
-    scene.guarded.extend(seen.timelines.iter().filter_map(show::failover));
+    scene.guarded.extend(seen.timelines.iter().flat_map(show::unseen));
     scene
 }
 

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use console::{Alignment, pad_str, style};
+use tokenclock_core::names::Kind;
 use tokenclock_core::telemetry::timeline::Timeline;
 use tokenclock_core::time::from_ms;
 
 use super::acts::Act;
 use super::stage::{FIRST_TOKEN, STALL, TOTAL};
+use crate::diagnose::report::attempt::ends_call;
 use crate::lab::client::{Ending, Reply};
 
 const COLUMN: usize = 40;
@@ -39,7 +41,8 @@ pub fn prologue() -> String {
     format!(
         "Two real Envoys get the same calls and the same faults, from simulated GPUs.\n\
          Plain Envoy sends to backend a, with one timeout of {total} around each call.\n\
-         tokenclock adds {first_token} for the first token, {stall} for a stall, and a fallback b.\n\
+         tokenclock adds {first_token} for the first token, {stall} for a stall, and a fallback b,\n\
+         which can also take up an answer that has broken.\n\
          In a strip, · is {} with no token and █ is the same with tokens.\n",
         time(CELL)
     )
@@ -122,10 +125,31 @@ pub fn burst(replies: &[Reply]) -> Vec<String> {
     groups.into_iter().map(lines).collect()
 }
 
-/// An attempt that the client never saw.
-pub fn failover(timeline: &Timeline) -> Option<String> {
-    let (from, _) = (timeline.backend.as_ref()?, timeline.retry_to.as_ref()?);
-    Some(note(format!("{from}: {} after {}", timeline.outcome, time(from_ms(timeline.total_ms?)))))
+/// What the client never saw of an attempt: that it failed or lost, and how it came in.
+pub fn unseen(timeline: &Timeline) -> Vec<String> {
+    let backend = timeline.backend.as_deref().unwrap_or_default();
+    let after = |ms: Option<f64>| time(from_ms(ms.unwrap_or_default()));
+    let mut notes = Vec::new();
+    match timeline.kind.as_deref().and_then(Kind::parse) {
+        Some(Kind::Hedge) => {
+            notes.push(format!("{backend}: hedge at {}", after(timeline.earlier_attempts_ms)));
+        }
+        Some(Kind::Continuation) => {
+            let tokens = timeline.output_tokens.unwrap_or_default();
+            notes.push(format!("{backend}: continued it with {tokens} tokens"));
+        }
+        _ => {}
+    }
+    if !ends_call(timeline) {
+        notes.push(format!("{backend}: {} after {}", timeline.outcome, after(timeline.total_ms)));
+    }
+    notes.into_iter().map(note).collect()
+}
+
+/// The headers of a continued answer name only the backend that began it.
+pub fn continued_ending(reply: &Reply) -> String {
+    let ending = if reply.is_complete() { "one whole answer".into() } else { ending(reply) };
+    paint(reply, format!("{ending} after {}", time(reply.total)))
 }
 
 /// Something that the filter's timelines say.

@@ -8,6 +8,7 @@ use serde_json::json;
 use tokenclock_core::telemetry::timeline::Timeline;
 
 use crate::deploy::envoy::Backend;
+use crate::diagnose::report::attempt::ends_call;
 use crate::lab::client::{Call, Client, Reply};
 use crate::lab::harness::{Envoy, Setup, Spec};
 use crate::lab::mock::gpu::{Gpu, Profile};
@@ -15,9 +16,12 @@ use crate::lab::mock::ms;
 
 pub const FIRST_TOKEN: Duration = ms(1000);
 pub const STALL: Duration = ms(800);
+pub const HEDGE: Duration = ms(300);
 pub const TOTAL: Duration = ms(4000);
 pub const SLOTS: usize = 8;
 pub const MAX_QUEUED: usize = 16;
+/// Only the calls with this header are hedged, so that the others show the deadlines.
+const URGENT: &str = "x-urgent";
 
 pub struct Stage {
     plain: Side,
@@ -42,8 +46,7 @@ pub struct Seen {
 impl Stage {
     pub async fn start() -> Result<Self> {
         // One after the other, since the first may have to download Envoy.
-        let (plain, guarded) =
-            (Side::start(Setup::Bare).await?, Side::start(Setup::TwoHops).await?);
+        let (plain, guarded) = (Side::start(Setup::Bare).await?, Side::start(Setup::Relay).await?);
         Ok(Self { plain, guarded, client: Client::loopback()? })
     }
 
@@ -55,7 +58,15 @@ impl Stage {
 
     /// Sends both sides `count` calls for `tokens` tokens, one every `gap`.
     pub async fn send(&self, count: u32, gap: Duration, tokens: u32) -> Result<Seen> {
-        let call = Call::chat().set("max_tokens", tokens).leave_after(TOTAL * 3);
+        self.send_call(call(tokens), count, gap).await
+    }
+
+    /// Sends both sides one call that the filter may hedge.
+    pub async fn send_urgent(&self, tokens: u32) -> Result<Seen> {
+        self.send_call(call(tokens).header(URGENT, "yes"), 1, Duration::ZERO).await
+    }
+
+    async fn send_call(&self, call: Call, count: u32, gap: Duration) -> Result<Seen> {
         let one = async |side: &Side, index| {
             tokio::time::sleep(gap * index).await;
             self.client.send(side.envoy.url(), &call).await
@@ -63,11 +74,16 @@ impl Stage {
         let all = |side| join_all((0..count).map(move |index| one(side, index)));
         let earlier = self.guarded.envoy.timelines().len();
         let (plain, guarded) = tokio::join!(all(&self.plain), all(&self.guarded));
-        let attempts: u32 = guarded.iter().map(|reply| reply.attempts().unwrap_or(1)).sum();
-        let mut timelines =
-            self.guarded.envoy.wait_for_timelines(earlier + attempts as usize).await?;
+        let mut timelines = self.guarded.envoy.timelines();
+        while timelines[earlier..].iter().filter(|it| ends_call(it)).count() < guarded.len() {
+            timelines = self.guarded.envoy.wait_for_timelines(timelines.len() + 1).await?;
+        }
         Ok(Seen { plain, guarded, timelines: timelines.split_off(earlier) })
     }
+}
+
+fn call(tokens: u32) -> Call {
+    Call::chat().set("max_tokens", tokens).set("temperature", 0).leave_after(TOTAL * 3)
 }
 
 impl Side {
@@ -81,8 +97,9 @@ impl Side {
         };
         let (a, b) = (Gpu::start(profile.clone()).await?, Gpu::start(profile).await?);
         let seconds = |span: Duration| format!("{}s", span.as_secs_f64());
+        let backend = json!({"max_concurrent": SLOTS, "continuation": "continue_final_message"});
         let config = json!({
-            "backends": {"a": {"max_concurrent": SLOTS}, "b": {"max_concurrent": SLOTS}},
+            "backends": {"a": backend, "b": backend},
             // The GPUs are simulated on this machine, whose own jitter must not count as load.
             "routing": {
                 "prefer": ["a"], "fallback": ["b"], "probe_interval": "600ms",
@@ -91,6 +108,10 @@ impl Side {
             "deadlines": {"first_token": seconds(FIRST_TOKEN), "stall": seconds(STALL), "total": seconds(TOTAL)},
             "retry": {"max_attempts": 2},
             "admission": {"max_queued": MAX_QUEUED},
+            "rules": [{
+                "name": "urgent", "match": {"headers": {URGENT: "yes"}},
+                "hedge": {"after": seconds(HEDGE)},
+            }],
         });
         let backends = [Backend::new("a", a.url()), Backend::new("b", b.url())];
         let mut spec = Spec::new(setup, backends, config);

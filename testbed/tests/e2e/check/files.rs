@@ -95,7 +95,7 @@ async fn a_pool_is_shown_with_what_will_run_in_it() -> Result<()> {
 #[tokio::test]
 async fn a_generated_pool_has_no_trap_and_drop_in_says_what_it_lacks() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    for setup in Setup::GUARDED.map(Setup::as_str) {
+    for setup in Setup::ALL_GUARDED.map(Setup::as_str) {
         let mut generate =
             tokenclock(["generate", "envoy", "examples/pool.yaml", "--setup", setup]);
         let output = finished(generate.current_dir(ROOT)).await?;
@@ -181,7 +181,7 @@ async fn no_shipped_file_gets_a_warning() -> Result<()> {
     }
     let output = finished(command.current_dir(ROOT)).await?;
     assert_eq!(String::from_utf8(output.stderr)?, "");
-    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 15);
+    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 16);
     Ok(())
 }
 
@@ -196,7 +196,7 @@ async fn the_shipped_schema_is_current() -> Result<()> {
 
 #[tokio::test]
 async fn the_shipped_bootstraps_have_no_trap() -> Result<()> {
-    for setup in Setup::GUARDED.map(Setup::as_str) {
+    for setup in Setup::ALL_GUARDED.map(Setup::as_str) {
         let file = format!("{ROOT}/envoy/{setup}.yaml");
         let said = printed(&mut tokenclock(["check", "--envoy", "--strict", &file])).await?;
         assert!(

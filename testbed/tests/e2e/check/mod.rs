@@ -1,6 +1,7 @@
 //! `tokenclock check`, on the filter's configuration and on Envoy's.
 
 mod files;
+mod relay;
 mod traps;
 
 use std::path::Path;

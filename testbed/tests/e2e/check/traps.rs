@@ -6,16 +6,16 @@ use serde_json::{Value, json};
 use tokenclock::check::envoy::{Proxies, Report, Severity, check};
 use tokenclock::envoy::{Backend, Setup, Spec, bootstrap, document};
 
-const FRONT: &str = "/static_resources/listeners/0";
-const INNER: &str = "/static_resources/listeners/1";
-const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
-const HOST: &str = "/route_config/virtual_hosts/0";
+pub const FRONT: &str = "/static_resources/listeners/0";
+pub const INNER: &str = "/static_resources/listeners/1";
+pub const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
+pub const HOST: &str = "/route_config/virtual_hosts/0";
 const PLUGIN: &str = "/http_filters/0/typed_config/config";
 const TO_INNER: &str = "/static_resources/clusters/0";
 const TO_A: &str = "/static_resources/clusters/1";
 const TO_B: &str = "/static_resources/clusters/2";
 
-fn config() -> Value {
+pub fn config() -> Value {
     json!({
         "backends": {"a": {"max_concurrent": 2000}, "b": {}},
         "routing": {"prefer": ["a"], "fallback": ["b"]},
@@ -32,7 +32,7 @@ fn two_hops() -> Value {
 }
 
 /// Sets the keys of `change` at a JSON pointer; `null` removes one.
-fn changed(mut bootstrap: Value, place: &[&str], change: Value) -> Value {
+pub fn changed(mut bootstrap: Value, place: &[&str], change: Value) -> Value {
     document::extend(bootstrap.pointer_mut(&place.concat()).expect("the place exists"), change);
     bootstrap
 }
@@ -42,13 +42,13 @@ fn configured(bootstrap: Value, change: Value) -> Value {
     changed(bootstrap, &[INNER, MANAGER, PLUGIN, "/configuration"], json!({"value": value}))
 }
 
-fn report(bootstrap: &Value) -> Report {
+pub fn report(bootstrap: &Value) -> Report {
     check(&Proxies::from_values(&[bootstrap]).unwrap(), "tokenclock").unwrap()
 }
 
 /// Each expected finding is `severity[trap] text`, with text from its problem or its fix.
 #[track_caller]
-fn assert_finds(bootstrap: &Value, expected: &[&str]) {
+pub fn assert_finds(bootstrap: &Value, expected: &[&str]) {
     for spelling in [bootstrap.clone(), camel_cased(bootstrap)] {
         let report = report(&spelling);
         assert_eq!(report.findings.len(), expected.len(), "expected {expected:?} in:\n{report}");

@@ -34,7 +34,7 @@ async fn the_shipped_files_are_current_and_envoy_accepts_them() -> Result<()> {
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("module.wasm"), module::bytes()?)?;
     fs::write(folder.path().join("ca.pem"), rcgen::generate_simple_self_signed([])?.cert.pem())?;
-    for setup in Setup::GUARDED.map(Setup::as_str) {
+    for setup in Setup::ALL_GUARDED.map(Setup::as_str) {
         let shipped = fs::read_to_string(format!("{SHIPPED}/{setup}.yaml"))?;
         let mut command = tokenclock(["generate", "envoy", "backends.yaml", "--setup", setup]);
         assert!(
@@ -92,7 +92,7 @@ async fn no_timeout_of_envoys_ends_a_hold_of_hours() -> Result<()> {
         "backends": { "a": { "url": "http://127.0.0.1:1" } },
         "rules": [{ "name": "slow", "match": { "class": "batch" }, "deadlines": slow }],
     });
-    for setup in ["held", "two-hops"] {
+    for setup in ["held", "two-hops", "relay"] {
         let bootstrap = printed(&mut generate(folder.path(), &file, &["--setup", setup])?).await?;
         assert!(bootstrap.contains("stream_idle_timeout: 10860s"), "{bootstrap}");
         fs::write(folder.path().join("envoy.yaml"), bootstrap)?;

@@ -7,14 +7,15 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tokenclock::client::{Call, Client};
-use tokenclock::envoy::{Backend, Envoy, Resolve, Setup, Spec};
+use tokenclock::envoy::{Backend, Envoy, Launch, Resolve, Setup, Spec, bootstrap, document};
 use tokenclock::mock::{self, Script, ms};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 
-use crate::support::seats;
+use super::relay;
+use crate::support::{content, seats};
 
 /// A mock backend behind TLS, with a certificate for `name` from an authority of its own.
 struct Hosted {
@@ -145,6 +146,60 @@ async fn a_key_can_have_a_header_of_its_own_over_http2() -> Result<()> {
         (None, Some("hosted-secret"))
     );
     assert_eq!(received.header("x-share"), Some("100% %PATH%"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn answers_are_continued_with_tls_and_http2_on_both_sides() -> Result<()> {
+    const CALLS: usize = 8;
+    let _seat = seats::one().await;
+    let (a, b) = (Hosted::start("localhost").await?, Hosted::start("localhost").await?);
+    a.mock.play(relay::breaks());
+    b.mock.play(relay::the_rest());
+    let backends = [("a", &a), ("b", &b)]
+        .map(|(name, hosted)| Backend { name: name.into(), ..hosted.backend().with_http2() });
+    let config = json!({
+        "backends": { "a": {}, "b": { "continuation": "continue_final_message" } },
+        "routing": { "prefer": ["a"], "fallback": ["b"], "signals": [] },
+        "retry": { "max_attempts": 2, "budget_ratio": 1 },
+    });
+    let mut settings = document::without_comments(&bootstrap::bootstrap(&Spec::new(
+        Setup::Relay,
+        backends,
+        config,
+    ))?);
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+    let tls = json!({ "common_tls_context": {
+        "alpn_protocols": ["h2"],
+        "tls_certificates": [{
+            "certificate_chain": { "inline_string": own.cert.pem() },
+            "private_key": { "inline_string": own.signing_key.serialize_pem() },
+        }],
+    } });
+    settings["static_resources"]["listeners"][0]["filter_chains"][0]["transport_socket"] =
+        bootstrap::extension("tls", "transport_sockets.tls.v3.DownstreamTlsContext", tls);
+    let env = vec![("HOSTED_KEY".into(), "hosted-secret".into())];
+    let envoy = Envoy::start_raw(&settings, &Launch { env, ..Launch::default() }).await?;
+    let trusted = [reqwest::Certificate::from_der(own.cert.der())?];
+    let client = tokenclock::http::loopback_builder().tls_certs_only(trusted);
+    let client = Client::from(client.http2_prior_knowledge().build()?);
+    let (url, call) = (envoy.url().replace("http://", "https://"), call_with_local_keys());
+
+    let replies =
+        futures_util::future::join_all((0..CALLS).map(|_| client.send(&url, &call))).await;
+
+    for reply in replies {
+        assert!(reply.is_complete() && content(&reply) == relay::WHOLE, "{reply:?}");
+    }
+    let stats = envoy.stats().await?;
+    assert_eq!(stats["http.front.downstream_rq_http2_total"], CALLS as u64);
+    assert_eq!(stats["http.front.downstream_cx_ssl_total"], 1);
+    for received in a.mock.requests().iter().chain(&b.mock.requests()) {
+        assert_eq!(received.version, reqwest::Version::HTTP_2);
+        assert_eq!(received.path, "/team/v1/chat/completions");
+        assert_eq!(received.header("authorization"), Some("Bearer hosted-secret"));
+    }
+    assert_eq!([a, b].map(|hosted| hosted.mock.counts().requests), [CALLS; 2]);
     Ok(())
 }
 

@@ -12,8 +12,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, Lines};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, ChildStderr, ChildStdout};
 
-use super::{assert_refused, clients, finished, pools, printed, tokenclock};
-use crate::support::seats;
+use super::{assert_refused, clients, finished, pools, printed, relay, tokenclock};
+use crate::support::{content, seats};
 
 struct Up {
     process: Child,
@@ -95,6 +95,36 @@ async fn a_failover_is_printed_and_logged_and_ctrl_c_ends_everything() -> Result
     assert!(second.contains(" ok ") && second.contains("5 tokens"), "{second}");
     assert!(up.stop(Signal::SIGINT).await?);
     assert_eq!(std::fs::read_to_string(&log)?.lines().count(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_continuation_and_a_hedge_are_printed_as_what_they_are() -> Result<()> {
+    let _seat = seats::one().await;
+    let a = Backend::start("a", relay::breaks()).await?;
+    let b = Backend::start("b", relay::the_rest()).await?;
+    let backends = ["--prefer", &a.url(), "--fallback", &b.url()];
+    let options = ["--continuation", "continue_final_message", "--hedge", "700ms"];
+    let mut up = Up::start(&[backends, options].concat()).await?;
+    line_with(&mut up.notices, &format!("b = {}, continues by continue_final_message", b.url()))
+        .await?;
+
+    let reply = Client::loopback()?.send(&up.url, &Call::chat()).await;
+    assert!(reply.is_complete() && content(&reply) == relay::WHOLE, "{reply:?}");
+    let broken = line_with(&mut up.attempts, "#1  a").await?;
+    assert!(broken.contains("upstream_error") && broken.ends_with("continued on b"), "{broken}");
+    let rest = line_with(&mut up.attempts, "#2  b").await?;
+    assert!(rest.contains(" ok ") && rest.contains("continuation by continue_final"), "{rest}");
+
+    a.play(Script::silent());
+    b.play(Script::healthy(5, ms(20)));
+    let reply = Client::loopback()?.send(&up.url, &Call::chat()).await;
+    assert!(reply.is_complete() && reply.backend() == Some("b"), "{reply:?}");
+    let lost = line_with(&mut up.attempts, "#1  a").await?;
+    assert!(lost.contains("superseded") && !lost.contains("retry"), "{lost}");
+    let hedge = line_with(&mut up.attempts, "#2  b").await?;
+    assert!(hedge.contains(" ok ") && hedge.contains(" hedge, "), "{hedge}");
+    assert!(up.stop(Signal::SIGINT).await?);
     Ok(())
 }
 
@@ -242,6 +272,7 @@ async fn mistakes_are_refused_before_envoy_starts() -> Result<()> {
         (vec!["--prefer", &address], "is not an http or https URL"),
         (vec!["--prefer", &url, "--listen", &address], "choose another address with --listen"),
         (vec!["--prefer", &url, "--stall", "3"], "deadlines.stall"),
+        (vec!["--prefer", &url, "--hedge", "soon"], "hedge.after"),
         (vec!["--prefer", &url, "--config", "absent.json"], "absent.json"),
         (vec!["--prefer", &url, "--config", &keyed.path().to_string_lossy()], "is not set"),
     ] {

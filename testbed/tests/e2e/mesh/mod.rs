@@ -76,6 +76,8 @@ async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
         ("istio --setup held", "b and c are one Service"),
         ("istio --traffic-extension", "--setup drop-in"),
         ("envoy-gateway --setup two-hops", "no front hop"),
+        ("envoy-gateway --setup relay", "relay set-up cannot be generated for Envoy Gateway"),
+        ("istio --setup relay", "relay set-up cannot be generated for Istio"),
         ("envoy-gateway", "by a host name"),
     ] {
         assert_command_refused(

@@ -95,11 +95,14 @@ fn queries() -> Result<Vec<String>> {
 async fn every_query_returns_data_during_a_fault_run() -> Result<()> {
     let answer =
         || Script::new().role().tokens(12, ms(20)).finish_reason("stop").usage(900, 12, 600).done();
-    let config = json!({"backends": {"a": {"max_concurrent": 2, "own_key": true}}, "routing": {"probe_interval": "200ms"}});
+    let config = json!({"backends": {"a": {"max_concurrent": 2, "own_key": true}, "b": {"continuation": "continue_final_message"}}, "retry": {"max_attempts": 3}, "routing": {"probe_interval": "200ms"}});
     let replicas = crate::install::pools::replicas::<2>().await;
     replicas.iter().for_each(|replica| replica.play(answer()));
     let pool = tokenclock::envoy::Backend::pool("b", replicas.iter().map(Backend::url));
-    let scenario = Scenario::new(answer()).config(config).spec(|spec| spec.backends[1] = pool);
+    let scenario = Scenario::new(answer())
+        .setup(Setup::Relay)
+        .config(config)
+        .spec(|spec| spec.backends[1] = pool);
     let rig = scenario.fresh().start().await;
     let prometheus = Prometheus::scraping(rig.envoy.admin_url()).await?;
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use tokenclock_core::config::Config;
-use tokenclock_core::names::header;
+use tokenclock_core::names::{header, root_id};
 use tokenclock_core::wire::Operation;
 
 use super::node::Node;
@@ -74,6 +74,11 @@ pub fn plugin_configuration(filter: &serde_json::Value) -> Option<Result<String>
     Some(json())
 }
 
+/// Whether a wasm plugin is the relay's writer or its holder, which run the filter's module too.
+pub fn is_part_of_relay(plugin: Node) -> bool {
+    [root_id::WRITER, root_id::HOLDER].contains(&plugin.at("root_id").text())
+}
+
 impl<'a> Hop<'a> {
     /// The HTTP filters. One that is discovered apart is replaced by what was discovered.
     pub fn filters(self) -> impl Iterator<Item = Node<'a>> {
@@ -83,6 +88,16 @@ impl<'a> Hop<'a> {
             }
             self.proxy.named(Kind::Filter, listed.at("name").text()).or(listed)
         })
+    }
+
+    /// The first wasm plugin with this `root_id`, and its place in [`Hop::filters`].
+    pub fn plugin_with_root_id(self, root_id: &str) -> Option<(usize, Node<'a>)> {
+        self.plugins().find(|(_, plugin)| plugin.at("root_id").text() == root_id)
+    }
+
+    fn plugins(self) -> impl Iterator<Item = (usize, Node<'a>)> {
+        let filters = self.filters().enumerate();
+        filters.filter_map(|(position, it)| Some((position, it.extension(WASM)?.at("config"))))
     }
 
     pub fn table(self) -> Node<'a> {
@@ -192,6 +207,19 @@ impl<'a> Route<'a> {
         self.node.list("match.headers").find(|matcher| matcher.at("name").is(header::BACKEND))
     }
 
+    /// The route's condition on the header that the relay's writer sets.
+    pub fn relay_matcher(self) -> Option<Node<'a>> {
+        self.node.list("match.headers").find(|matcher| matcher.at("name").is(header::RELAY))
+    }
+
+    /// Whether it was written for another longest silence than the writer now names, so that no
+    /// call takes it.
+    fn is_for_another_silence(self, config: &Config) -> bool {
+        let prefix = self.relay_matcher().map_or("", |it| it.at("string_match.prefix").text());
+        let named = config.longest_silence().map(|seconds| format!("{seconds}s/"));
+        prefix.ends_with("s/") && named.as_deref() != Some(prefix)
+    }
+
     /// Whether the route takes its cluster's name from the backend header.
     pub fn cluster_is_backend(self) -> bool {
         self.action().at("cluster_header").is(header::BACKEND)
@@ -255,8 +283,9 @@ impl<'a> Site<'a> {
             Self { hop, position, plugin, config, routes: Vec::new(), fronts: Vec::new() };
         site.routes = site.routes_of_calls();
         let others = hops.iter().filter(|other| !other.is(hop));
-        site.fronts =
-            others.flat_map(|other| other.routes()).filter(|route| site.is_front(*route)).collect();
+        let routes = others.flat_map(|other| other.routes());
+        let taken = routes.filter(|route| !route.is_for_another_silence(&site.config));
+        site.fronts = taken.filter(|route| site.is_front(*route)).collect();
         site
     }
 
@@ -267,6 +296,12 @@ impl<'a> Site<'a> {
 
     pub fn holds_headers(&self) -> bool {
         self.plugin.at("allow_on_headers_stop_iteration").is_true()
+    }
+
+    /// Whether a call passes a writer or a holder. The traps say whether they are set up right.
+    pub fn has_relay(&self) -> bool {
+        let mut hops = self.fronts.iter().map(|front| front.hop).chain([self.hop]);
+        hops.any(|hop| hop.plugins().any(|(_, plugin)| is_part_of_relay(plugin)))
     }
 
     /// On a shared gateway most routes are other people's. Where some name a backend, those are

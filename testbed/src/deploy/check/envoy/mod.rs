@@ -48,6 +48,9 @@ pub fn check(proxies: &Proxies, name: &str) -> Result<Report> {
 
 fn our_plugin<'a>(filter: Node<'a>, name: &str) -> Option<Node<'a>> {
     let plugin = filter.extension(WASM)?.at("config");
+    if hops::is_part_of_relay(plugin) {
+        return None;
+    }
     let names =
         [filter.at("name"), plugin.at("name"), plugin.at("root_id"), plugin.at("vm_config")];
     names.iter().any(|node| node.mentions(name)).then_some(plugin)
@@ -74,6 +77,7 @@ fn configuration(filter: Node, hop: Hop, report: &mut Report) -> Config {
 fn describe(site: &Site) -> String {
     let setup = match (site.holds_headers(), site.config.has_front_hop() && !site.fronts.is_empty())
     {
+        (true, _) if site.has_relay() => "relay set-up",
         (true, true) => "two-hops set-up",
         (true, false) => "held set-up",
         (false, _) => "drop-in set-up",

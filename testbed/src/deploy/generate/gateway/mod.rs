@@ -24,6 +24,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<String> {
+    args.source.refuse_relay("Envoy Gateway")?;
     let setup = args.source.setup;
     ensure!(
         setup != Setup::TwoHops,

@@ -27,6 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<String> {
+    args.source.refuse_relay("Istio")?;
     let setup = args.source.setup;
     ensure!(
         setup == Setup::DropIn || !args.traffic_extension,

@@ -17,6 +17,7 @@ impl Cause {
             Self::DecodeContention => "Decode contention",
             Self::SlowTokens => "Slow tokens: other traffic or slower hardware",
             Self::Stalls => "Stalled streams",
+            Self::BrokenAnswers => "Answers that broke and were continued",
             Self::LongOutputs => "Long outputs",
             Self::SlowWholeCall => "Slow calls that were not streamed",
             Self::Failures => "Failed calls",
@@ -28,6 +29,10 @@ impl Cause {
             Self::Retries => {
                 "See why the first attempts failed: the outcomes, then `--request ID` on a slow \
                  call."
+            }
+            Self::BrokenAnswers => {
+                "Clients saw only a pause, but each repeats a prefill. Look for a crash or a \
+                 restart in the server's log at that time; `--request ID` names the replica."
             }
             Self::ColdStart => {
                 "Look for a restart or a scale from zero in the server's log at that time. Keep \

@@ -1,11 +1,13 @@
 //! The causes of lost time, and which of them one attempt shows.
 
 use serde::Serialize;
-use tokenclock_core::names::Outcome;
+use tokenclock_core::names::{Outcome, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::norm::Norm;
-use crate::diagnose::report::attempt::{Attempt, FEWEST_PACED_TOKENS, LOADED_CV};
+use crate::diagnose::report::attempt::{
+    Attempt, FEWEST_PACED_TOKENS, LOADED_CV, ends_call, has_verdict,
+};
 
 /// An input or output is long at this multiple of the usual one.
 const LONG: f64 = 4.0;
@@ -32,6 +34,8 @@ pub enum Cause {
     /// Tokens were slow, and nothing shows why.
     SlowTokens,
     Stalls,
+    /// An answer broke, and another attempt took it up.
+    BrokenAnswers,
     LongOutputs,
     /// A call that was not streamed, and so has no stages.
     SlowWholeCall,
@@ -66,9 +70,10 @@ pub fn blame(t: &Timeline, norm: &Norm, wake_up_ms: Option<f64>) -> Vec<Blame> {
         Outcome::ResponseTimeout,
         Outcome::RequestTooLarge,
         Outcome::NoBackend,
+        Outcome::AnswerTooLarge,
     ];
     let failed = failures.into_iter().any(|outcome| t.ended(outcome)) || unexplained;
-    if failed && !t.retried() && !was_loading(t) {
+    if failed && ends_call(t) && !was_loading(t) {
         blames.add(Cause::Failures, t.total_ms.unwrap_or(0.0));
     }
     blames.found.sort_by_key(|blame| blame.cause);
@@ -77,6 +82,11 @@ pub fn blame(t: &Timeline, norm: &Norm, wake_up_ms: Option<f64>) -> Vec<Blame> {
 
 fn was_loading(t: &Timeline) -> bool {
     t.cause.as_deref() == Some("loading") || t.ended(Outcome::ModelLoadTimeout)
+}
+
+fn silence_at_the_end(t: &Timeline) -> f64 {
+    let writing = t.gap_mean_ms.unwrap_or(0.0) * t.output_tokens.unwrap_or(0) as f64;
+    (t.stream_ms.unwrap_or(0.0) - writing).max(0.0)
 }
 
 struct Blames {
@@ -106,6 +116,10 @@ impl Blames {
         // look guilty. The wait for a model is counted once, in the call's last attempt.
         let cold = t.cold_start == Some(true) || was_loading(t);
         match (t.retried(), was_loading(t)) {
+            // The client kept this attempt's tokens, so only the silence after them was lost.
+            (true, false) if has_verdict(t, Verdict::Continued) && t.first_token_ms.is_some() => {
+                self.add(Cause::BrokenAnswers, silence_at_the_end(t));
+            }
             (true, false) => self.add(Cause::Retries, t.total_ms.unwrap_or(0.0)),
             (false, true) => self.add(Cause::ColdStart, earlier + backoff + load),
             (false, false) if cold => self.add_if_long(Cause::ColdStart, earlier + backoff + load),
@@ -125,8 +139,8 @@ impl Blames {
             return self.add(Cause::LateFirstToken, t.unanswered_ms.unwrap_or(0.0));
         }
         // A stream that was given up on waited at least this long.
-        let given_up =
-            t.streaming != Some(false) && (t.timed_out() || t.ended(Outcome::ClientGone));
+        let left = t.ended(Outcome::ClientGone) || t.ended(Outcome::Superseded);
+        let given_up = t.streaming != Some(false) && (t.timed_out() || left);
         let wait = t.first_token_ms.or(t.unanswered_ms.filter(|_| given_up));
         let (Some(wait), Some(usual)) = (wait, norm.first_token_ms) else { return };
         let expected = norm.expected_first_token_ms(t).unwrap_or(usual).min(wait.max(usual));
@@ -155,8 +169,7 @@ impl Blames {
 
     fn stream(&mut self, t: &Timeline, norm: &Norm) {
         if t.ended(Outcome::StallTimeout) {
-            let writing = t.gap_mean_ms.unwrap_or(0.0) * t.output_tokens.unwrap_or(0) as f64;
-            return self.add(Cause::Stalls, (t.stream_ms.unwrap_or(0.0) - writing).max(0.0));
+            return self.add(Cause::Stalls, silence_at_the_end(t));
         }
         let too_slow = t.ended(Outcome::SlowStream);
         let enough = too_slow || t.output_tokens.is_none_or(|tokens| tokens >= FEWEST_PACED_TOKENS);

@@ -64,6 +64,12 @@ impl Evidence<'_> {
                 let took = self.time(|case| case.attempt.total_ms);
                 (Measured, format!("They took {took} to fail. {}", self.commonest_failure()))
             }
+            Cause::BrokenAnswers => {
+                let into = self.time(|case| case.attempt.stream_ms);
+                let text =
+                    format!("They broke {into} into the answer. {}", self.commonest_failure());
+                (Measured, text)
+            }
             Cause::ColdStart if self.mostly(|t| t.first_token_ms.is_none()) => (
                 Measured,
                 "The backend was loading its model, and these calls got no answer.".into(),

@@ -134,7 +134,10 @@ impl<'a> Examiner<'a> {
         let lost_ms: f64 = cases.iter().filter_map(|case| case.lost_to(cause)).sum();
         let share_of_time = (lost_ms / all_ms.max(1.0)).min(1.0);
         let concentrated_in = evidence.concentrations();
-        let fails = matches!(cause, Cause::Retries | Cause::Stalls | Cause::Failures);
+        let fails = matches!(
+            cause,
+            Cause::Retries | Cause::Stalls | Cause::BrokenAnswers | Cause::Failures
+        );
         let least_share = if fails { LEAST_SHARE_OF_FAILURES } else { LEAST_SHARE };
         let common = share_of_attempts >= least_share
             || concentrated_in.iter().any(|segment| segment.share >= LEAST_SHARE_OF_SEGMENT);

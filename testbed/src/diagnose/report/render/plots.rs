@@ -291,7 +291,11 @@ fn outcomes(log: &Log) -> Result<Plot> {
         for (top, (name, count)) in (8..height as i32 - ROW).step_by(ROW as usize).zip(outcomes) {
             let right =
                 LEFT + (LONGEST_BAR * *count as f64 / log.all.attempts as f64).ceil() as i32;
-            let color = if name == Outcome::Ok.as_str() { COLORS[2] } else { COLORS[5] };
+            let color = match Outcome::parse(name) {
+                Some(Outcome::Ok) => COLORS[2],
+                Some(Outcome::Superseded) => COLORS[0],
+                _ => COLORS[5],
+            };
             let figures =
                 format!("{} ({})", format::count(*count), format::share(*count, log.all.attempts));
             let name: String = format::printable(name).chars().take(34).collect();

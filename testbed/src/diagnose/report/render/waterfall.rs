@@ -1,6 +1,6 @@
 //! A call's attempts as bars on one time axis.
 
-use crate::diagnose::report::attempt::{Attempt, Stage};
+use crate::diagnose::report::attempt::{Attempt, Stage, number_and_kind};
 use crate::diagnose::report::calls::Call;
 use crate::diagnose::report::format;
 
@@ -42,7 +42,7 @@ impl Waterfall {
             let backend = t.backend.as_deref().map(|name| format!(" on {}", format::name(name)));
             let label = format!(
                 "attempt {}{}: {}",
-                t.attempt,
+                number_and_kind(t),
                 backend.unwrap_or_default(),
                 format::name(t.ending())
             );

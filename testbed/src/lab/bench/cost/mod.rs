@@ -4,6 +4,7 @@ mod against;
 mod replicas;
 mod requests;
 mod rig;
+mod seam;
 mod streams;
 mod tokens;
 mod waiters;
@@ -38,6 +39,8 @@ enum Measure {
     Workers,
     /// First token at p50 from an instant backend, with a 4 KB prompt
     FirstToken,
+    /// From a backend's reset in mid-answer to the client's next token, from an instant backend
+    Seam,
     /// CPU per request with a large prompt
     Prompt,
     /// CPU per call in a steered pool of 256 replicas, and in one of 4
@@ -79,6 +82,7 @@ impl Measure {
             Self::Peers => tokens::against_peers(rounds).await,
             Self::Workers => tokens::workers(rounds).await,
             Self::FirstToken => requests::first_token(rounds).await,
+            Self::Seam => seam::delay(rounds).await,
             Self::Prompt => requests::prompt(rounds).await,
             Self::Replicas => replicas::many_against_few(rounds).await,
             Self::Memory => streams::memory(rounds).await,

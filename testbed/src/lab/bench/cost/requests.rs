@@ -41,15 +41,18 @@ pub async fn short_calls<const N: usize>(
 
 pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
     let backend = instant_backend().await?;
-    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
-    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu]] = short_calls(rounds, &proxies).await?;
+    let proxies = rig::all(|setup| rig::spec(setup, &backend)).await?;
+    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu], [relay, relay_cpu]] =
+        short_calls(rounds, &proxies).await?;
     Ok(vec![
         Row::new("bare Envoy", "µs", &bare),
         Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.3),
         Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(2.0),
+        Row::new("relay", "µs", &relay).versus("bare", &bare),
         Row::new("bare Envoy: CPU per call", "µs", &bare_cpu),
         Row::new("one hop: CPU per call", "µs", &one_cpu).versus("bare", &bare_cpu),
         Row::new("two hops: CPU per call", "µs", &two_cpu).versus("bare", &bare_cpu),
+        Row::new("relay: CPU per call", "µs", &relay_cpu).versus("bare", &bare_cpu),
     ])
 }
 
@@ -60,20 +63,22 @@ pub fn roomy_spec(setup: Setup, backend: &Backend) -> Spec {
 
 pub async fn prompt(rounds: usize) -> Result<Vec<Row>> {
     let backend = instant_backend().await?;
-    let proxies = rig::three(|setup| roomy_spec(setup, &backend)).await?;
+    let proxies = rig::all(|setup| roomy_spec(setup, &backend)).await?;
     let (small, large) = (rig::call(1_000_000), rig::call(10_000_000));
     let results = interleave(rounds, &proxies, async |proxy| {
         Ok([cpu_per_call(proxy, &small, 50).await?, cpu_per_call(proxy, &large, 10).await?])
     });
-    let [[bare, bare_10], [one, one_10], [two, two_10]] =
+    let [[bare, bare_10], [one, one_10], [two, two_10], [relay, relay_10]] =
         results.await?.map(|rounds| columns(&rounds));
     Ok(vec![
         Row::new("bare Envoy, 1 MB", "ms", &bare),
         Row::new("one hop, 1 MB", "ms", &one).versus("bare", &bare).at_most(2.0),
         Row::new("two hops, 1 MB", "ms", &two).versus("bare", &bare).at_most(2.0),
+        Row::new("relay, 1 MB", "ms", &relay).versus("bare", &bare),
         Row::new("bare Envoy, 10 MB", "ms", &bare_10).versus("1 MB", &bare),
         Row::new("one hop, 10 MB", "ms", &one_10).versus("1 MB", &one).at_most(LINEAR),
         Row::new("two hops, 10 MB", "ms", &two_10).versus("1 MB", &two).at_most(LINEAR),
+        Row::new("relay, 10 MB", "ms", &relay_10).versus("1 MB", &relay).at_most(LINEAR),
     ])
 }
 

@@ -25,21 +25,27 @@ pub async fn backend(script: Script) -> Result<Backend> {
     Ok(backend)
 }
 
-/// Every feature is on, with limits that the load never reaches.
+/// Every feature of the set-up is on, with limits that the load never reaches.
 pub fn spec(setup: Setup, backend: &Backend) -> Spec {
     let slots = json!({ "max_concurrent": 20_000 });
-    let config = json!({
+    let mut config = json!({
         "backends": { "a": slots, "b": slots },
         "routing": { "prefer": ["a"], "fallback": ["b"] },
         "deadlines": {
             "first_token": "10m", "first_token_per_1k_input": "250ms", "stall": "10m",
             "min_tokens_per_second": 3, "total": "20m",
         },
-        "retry": { "max_attempts": if setup == Setup::TwoHops { 3 } else { 1 } },
+        "retry": { "max_attempts": if setup.has_two_hops() { 3 } else { 1 } },
         "admission": { "tenant_header": "x-tenant", "max_per_tenant": 20_000 },
         "max_output_tokens": 1_000_000,
         "rules": [{ "name": "reasoning", "match": { "model": "r1-*" }, "deadlines": { "stall": "15m" } }],
     });
+    if setup == Setup::Relay {
+        config["hedge"] = json!({ "after": "auto" });
+        for name in ["a", "b"] {
+            config["backends"][name]["continuation"] = json!("continue_final_message");
+        }
+    }
     let backends = ["a", "b"].map(|name| envoy::Backend::new(name, backend.url()));
     let mut spec = Spec::new(setup, backends, config);
     // Envoy's own default. The harness flushes so often that an idle proxy would show it.
@@ -54,10 +60,13 @@ pub fn quiet_spec(setup: Setup, backend: &Backend) -> Spec {
     spec
 }
 
-/// Bare Envoy, one hop and two hops.
-pub async fn three(spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 3]> {
-    let start = |setup| Proxy::envoy(spec(setup));
-    Ok(tokio::try_join!(start(Setup::Bare), start(Setup::Held), start(Setup::TwoHops))?.into())
+/// Bare Envoy, one hop, two hops and the relay.
+pub const SETUPS: [Setup; 4] = [Setup::Bare, Setup::Held, Setup::TwoHops, Setup::Relay];
+
+/// A proxy for each of the [`SETUPS`].
+pub async fn all(spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 4]> {
+    let [bare, one, two, relay] = SETUPS.map(|setup| Proxy::envoy(spec(setup)));
+    Ok(tokio::try_join!(bare, one, two, relay)?.into())
 }
 
 /// A call whose body, escapes included, is just under `bytes` long.

@@ -36,15 +36,15 @@ pub async fn kib_per_stream(spec: impl FnOnce(&Backend) -> Spec) -> Result<f64> 
 }
 
 pub async fn memory(rounds: usize) -> Result<Vec<Row>> {
-    let setups = [Setup::Bare, Setup::Held, Setup::TwoHops];
-    let results = interleave(rounds, &setups, async |&setup| {
+    let results = interleave(rounds, &rig::SETUPS, async |&setup| {
         kib_per_stream(|backend| rig::quiet_spec(setup, backend)).await
     });
-    let [bare, one, two] = results.await?;
+    let [bare, one, two, relay] = results.await?;
     Ok(vec![
         Row::new("bare Envoy", "KiB", &bare),
         Row::new("one hop", "KiB", &one).versus("bare", &bare).at_most(1.1),
         Row::new("two hops", "KiB", &two).versus("bare", &bare),
+        Row::new("relay", "KiB", &relay).versus("two hops", &two).at_most(1.35),
     ])
 }
 
@@ -110,15 +110,16 @@ pub async fn tick(rounds: usize) -> Result<Vec<Row>> {
 
 pub async fn idle(rounds: usize) -> Result<Vec<Row>> {
     let backend = rig::backend(Script::healthy(40, ms(1))).await?;
-    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
+    let proxies = rig::all(|setup| rig::spec(setup, &backend)).await?;
     for proxy in &proxies {
         rig::complete(&Client::loopback()?, proxy, &Call::chat()).await?;
     }
-    let [bare, one, two] = interleave(rounds, &proxies, percent_of_a_core).await?;
+    let [bare, one, two, relay] = interleave(rounds, &proxies, percent_of_a_core).await?;
     Ok(vec![
         Row::new("bare Envoy", "% of a core", &bare),
         Row::new("one hop", "% of a core", &one).at_most(0.5),
         Row::new("two hops", "% of a core", &two).at_most(0.5),
+        Row::new("relay", "% of a core", &relay).at_most(0.5),
     ])
 }
 

@@ -50,12 +50,13 @@ pub async fn per_token<const N: usize>(
 
 pub async fn against_bare(rounds: usize) -> Result<Vec<Row>> {
     let backend = backend().await?;
-    let proxies = rig::three(|setup| rig::spec(setup, &backend)).await?;
-    let [bare, one, two] = per_token(rounds, &proxies, STREAMS).await?;
+    let proxies = rig::all(|setup| rig::spec(setup, &backend)).await?;
+    let [bare, one, two, relay] = per_token(rounds, &proxies, STREAMS).await?;
     Ok(vec![
         Row::new("bare Envoy", "µs", &bare),
         Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.15),
         Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(1.6),
+        Row::new("relay", "µs", &relay).versus("bare", &bare).at_most(1.5),
     ])
 }
 

@@ -1,5 +1,6 @@
 //! The filter's own entry, and its neighbours.
 
+use super::relay::COMPRESSOR;
 use crate::deploy::check::envoy::Report;
 use crate::deploy::check::envoy::hops::Site;
 use crate::deploy::check::envoy::node::Node;
@@ -11,7 +12,7 @@ const HOLDS_REQUEST: &str = "holds the request back while the first-token clock 
 
 /// Filters that belong before ours, by a part of their type, and what they do after it.
 const BELONG_BEFORE: [(&str, &str); 9] = [
-    (".http.compressor.", HIDES_EVENTS),
+    (COMPRESSOR, HIDES_EVENTS),
     (".http.jwt_authn.", REFUSES_LATE),
     (".http.ext_authz.", REFUSES_LATE),
     (".http.rbac.", REFUSES_LATE),
@@ -48,6 +49,8 @@ pub fn order(site: &Site, report: &mut Report) {
         let at = report.at("filter-order", site.hop.place());
         if position < site.position && url.contains(".http.router.") {
             at.error("The filter is listed after the router.", "List the router last.");
+        } else if site.has_relay() && url.contains(COMPRESSOR) {
+            // It belongs on the front listener, as `relay::compressors` says.
         } else if position > site.position
             && site.routes.iter().any(|route| route.runs(filter))
             && let Some((_, harm)) = BELONG_BEFORE.iter().find(|(part, _)| url.contains(part))

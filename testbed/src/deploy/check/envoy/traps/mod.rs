@@ -6,6 +6,7 @@ mod headers;
 mod inner_hop;
 mod limits;
 mod observing;
+mod relay;
 mod retries;
 mod routing;
 mod steering;
@@ -15,10 +16,15 @@ pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 20] = [
+pub const ALL: [fn(&Site, &mut Report); 25] = [
     filters::settings,
     filters::hold_option,
     filters::order,
+    relay::is_installed,
+    relay::holder,
+    relay::writer,
+    relay::compressors,
+    relay::silence_limit,
     timeouts::of_routes,
     timeouts::of_listeners,
     retries::front_hop,

@@ -17,8 +17,12 @@ pub fn metric_labels(site: &Site, report: &mut Report) {
     };
     let has_pool = site.config.steers_replicas()
         || site.routes.iter().flat_map(|route| route.clusters()).any(clusters::is_pool);
-    // Only the gauge of replicas has `state`.
-    let used = LABELS.into_iter().filter(|&label| label != "state" || has_pool);
+    // Only the gauge of replicas has `state`, and only the counters of extra attempts have `kind`.
+    let used = LABELS.into_iter().filter(|&label| match label {
+        "state" => has_pool,
+        "kind" => site.config.has_front_hop() || site.has_relay(),
+        _ => true,
+    });
     let missing: Vec<_> = used.filter(|label| !is_tag(label)).collect();
     if bootstrap.exists() && !missing.is_empty() {
         report.at("metric-labels", "the bootstrap's stats_config".into()).warning(

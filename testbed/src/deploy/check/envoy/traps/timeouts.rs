@@ -22,6 +22,11 @@ pub fn of_routes(site: &Site, report: &mut Report) {
             ("retry_policy.per_try_timeout", retry.at("per_try_timeout").duration()),
             ("retry_policy.per_try_idle_timeout", retry.at("per_try_idle_timeout").duration()),
         ] {
+            if key.ends_with("per_try_idle_timeout") && site.has_relay() && !route.hop.is(site.hop)
+            {
+                relayed_idleness(key, route.place(), limit.unwrap_or_default(), total, report);
+                continue;
+            }
             let Some(limit) = too_short(limit, total) else { continue };
             let whose =
                 if key == "timeout" && timeout.is_none() { "Envoy's default" } else { "The" };
@@ -36,7 +41,12 @@ pub fn of_routes(site: &Site, report: &mut Report) {
 pub fn of_listeners(site: &Site, report: &mut Report) {
     let total = longest_total(&site.config);
     for route in site.routes.iter().chain(&site.fronts) {
-        idle_timeout(*route, &site.config, report);
+        if site.has_relay() && route.hop.is(site.hop) {
+            let (key, place, limit) = idle_limit(*route);
+            relayed_idleness(key, place, limit, total, report);
+        } else {
+            idle_timeout(*route, &site.config, report);
+        }
         let key = "common_http_protocol_options.max_stream_duration";
         let overridden = route.action().at("max_stream_duration.max_stream_duration").exists();
         let limit = route.hop.manager.at(key).duration().filter(|_| !overridden);
@@ -47,7 +57,8 @@ pub fn of_listeners(site: &Site, report: &mut Report) {
     }
 }
 
-fn idle_timeout(route: Route, config: &Config, report: &mut Report) {
+/// The idle timeout of a route's streams: its key, where that is set, and its value.
+pub fn idle_limit(route: Route) -> (&'static str, String, Duration) {
     let on_route = route.action().at("idle_timeout");
     let (key, place, limit) = match on_route.exists() {
         true => ("idle_timeout", route.place(), on_route),
@@ -55,9 +66,34 @@ fn idle_timeout(route: Route, config: &Config, report: &mut Report) {
             ("stream_idle_timeout", route.hop.place(), route.hop.manager.at("stream_idle_timeout"))
         }
     };
+    (key, place, limit.duration().unwrap_or(DEFAULT_IDLE_TIMEOUT))
+}
+
+/// The writer gets a relayed answer past the front's router and the inner listener, so to those two
+/// the call is idle until it ends.
+fn relayed_idleness(
+    key: &str,
+    place: String,
+    limit: Duration,
+    total: Duration,
+    report: &mut Report,
+) {
+    if !limit.is_zero() && limit <= total {
+        report.at("idle-timeout", place).error(
+            format!(
+                "`{key}` is {}. Here a relayed stream looks idle however fast its tokens come, so \
+                 healthy answers are cut.",
+                show_duration(limit)
+            ),
+            format!("Set `{key}` to 0s, or above the longest `total`, {}s.", total.as_secs()),
+        );
+    }
+}
+
+fn idle_timeout(route: Route, config: &Config, report: &mut Report) {
+    let (key, place, limit) = idle_limit(route);
     let total = longest_total(config);
-    let limit = limit.duration().or(Some(DEFAULT_IDLE_TIMEOUT));
-    let Some(limit) = too_short(limit, total) else { return };
+    let Some(limit) = too_short(Some(limit), total) else { return };
     let silences = config.rules.iter().map(|rule| {
         let waits = rule.deadlines;
         waits.first_token.max(waits.stall).max(waits.tool_call_stall).min(waits.total)
