@@ -18,6 +18,7 @@ pub mod headers;
 pub mod names;
 mod policy;
 mod recent;
+pub mod relay;
 mod released;
 mod request;
 #[cfg(feature = "sim")]

@@ -119,23 +119,27 @@ pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, has_own_key: bool
 }
 
 impl Answer {
+    /// The relay has no `buffer_limit`: it takes each event as it comes, whatever the client does.
     pub fn new(
         now: Instant,
         request: &Request,
         headers: &Headers,
         head: Head,
-        buffer_limit: usize,
+        buffer_limit: Option<usize>,
     ) -> Self {
         let (content_type, encoding) =
             (headers.text("content-type"), headers.text("content-encoding"));
         let dialect = request.head().endpoint.dialect;
-        let reader = StreamReader::new(dialect, request.streams(), content_type, encoding);
+        let mut reader = StreamReader::new(dialect, request.streams(), content_type, encoding);
+        if buffer_limit.is_none() {
+            reader.note_units();
+        }
         Self {
             head,
             expects: Expectations {
                 tool_calls: request.offers_tools(),
                 reasoning: request.may_reason_unseen(),
-                buffered_bytes: buffer_limit.max(FEWEST_BUFFERED_BYTES) as u64,
+                buffered_bytes: buffer_limit.map_or(u64::MAX, |it| it.max(FEWEST_BUFFERED_BYTES) as u64),
             },
             must_keep_length: head.has_length && reader.is_undecided(),
             bytes: 0,
@@ -190,6 +194,11 @@ impl Answer {
 
     pub fn has_events(&self) -> bool {
         self.head.status == 200 && self.reader.kind() == StreamKind::Events
+    }
+
+    /// Whether it is a stream that has only opened.
+    pub fn awaits_progress(&self) -> bool {
+        self.has_events() && self.times.last_progress.is_none()
     }
 
     /// Whether an error event could be added to what has come so far.

@@ -28,6 +28,8 @@ pub enum Deadline {
     Rate,
     /// `hold`, from the call's first arrival: the client must get the headers that are kept back.
     Hold,
+    /// `hedge.after`, from dispatch, or the next look for a target.
+    Hedge,
     /// The next look at whether a healthy backend would have sent the first token by now.
     Overdue,
     /// The next look at which host has the request.

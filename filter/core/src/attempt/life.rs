@@ -232,13 +232,13 @@ impl Attempt {
         }
     }
 
-    /// The backend has sent its headers.
+    /// The backend has sent its headers. The relay has no `buffer_limit`.
     pub fn begin_answer(
         &mut self,
         cx: &mut Context<'_>,
         headers: &Headers,
         status: u16,
-        buffer_limit: usize,
+        buffer_limit: Option<usize>,
     ) {
         if let State::Running(run) = &mut self.state {
             let unix_ms = cx.request.start_unix_ms() + to_ms(cx.now - self.arrived) as u64;
@@ -306,7 +306,7 @@ impl Attempt {
             Deadline::Stall => run.stalled(cx),
             Deadline::Rate => run.check_rate(cx)?,
             Deadline::Overdue => return run.check_overdue(cx).then_some(Event::Overdue),
-            Deadline::Look | Deadline::Hold => return None,
+            Deadline::Look | Deadline::Hold | Deadline::Hedge => return None,
         };
         Some(Event::Missed(fault))
     }

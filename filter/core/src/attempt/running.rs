@@ -146,9 +146,7 @@ impl Running {
         {
             table.set(Deadline::Rate, since + limits.rate_window);
         }
-        let silent =
-            self.answer().is_none_or(|it| it.has_events() && it.times().last_progress.is_none());
-        if silent
+        if self.answer().is_none_or(Answer::awaits_progress)
             && cx.request.streams()
             && self.wait_shows_load(cx)
             // The answer may open with a tool call, which can be silent until it is whole.

@@ -1,12 +1,16 @@
 //! Between a call's attempts and its client. The attempt, the history and the client do not know
 //! each other: the exchange takes an event from one, and decides what follows for the others.
 
+use core::time::Duration;
+
 use super::cap::{self, Cap};
 use super::forwarding;
 use super::gate::Gate;
+use super::hedge;
 use super::history::History;
 use super::input::{Ending, Hold, Origin};
 use super::next_attempt::{self, Payment, Terms};
+use super::sequel::{self, Allowance};
 use crate::attempt::Context;
 use crate::attempt::answer::Answer;
 use crate::attempt::deadlines::Deadline;
@@ -15,12 +19,13 @@ use crate::attempt::life::{Attempt, Event};
 use crate::attempt::placement::Placement;
 use crate::client::advice::Advice;
 use crate::client::labels::Labels;
-use crate::client::{Action, Change, Client, cors, hold};
-use crate::config::{self, BackendId};
+use crate::client::{Action, Change, Client, cors, header_changes, hold, strip_mark};
+use crate::config::{self, BackendId, HedgeAfter};
 use crate::fleet::Upstream;
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Cause, Choice, Limit, Outcome, ReplicaChoice, Verdict, header};
+use crate::names::{Cause, Choice, Kind, Limit, Outcome, ReplicaChoice, Verdict, header};
+use crate::relay::{Dismissal, Leg, Methods, Prospect, Sequel};
 use crate::request::Request;
 use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
@@ -38,17 +43,22 @@ pub struct Env<'a> {
 pub struct Exchange {
     history: History,
     attempt: Attempt,
+    kind: Kind,
     client: Client,
+    /// In the relay, it carries out what the client is to get.
+    leg: Option<Box<Leg>>,
+    hedge_due: Option<Instant>,
     notes: Notes,
 }
 
 /// Until the backend has the request.
 impl Exchange {
-    pub fn new(history: History, attempt: Attempt, mut notes: Notes) -> Self {
+    pub fn new(history: History, attempt: Attempt, mut notes: Notes, leg: Option<Leg>) -> Self {
         if history.is_guessed() {
             notes.add_limit(Limit::NoCallRecord);
         }
-        Self { history, attempt, client: Client::default(), notes }
+        let (kind, leg) = (leg.as_ref().map_or(history.kind(), Leg::kind), leg.map(Box::new));
+        Self { history, attempt, kind, client: Client::default(), leg, hedge_due: None, notes }
     }
 
     pub fn note_upload(&mut self, env: &mut Env<'_>) {
@@ -112,7 +122,7 @@ impl Exchange {
                 format!("retry.max_attempts is above 1, but a request came without {} and {}, which a front hop sets; it cannot be retried", header::CALL, header::ENVOY_ATTEMPT_COUNT)
             });
         }
-        if self.history.accept_pass(max_attempts) {
+        if self.is_relayed() || self.history.accept_pass(max_attempts) {
             return None;
         }
         self.notes.set_cause(Some(Cause::Connection));
@@ -130,7 +140,10 @@ impl Exchange {
             self.history.note_model_wait(since);
         }
         match event? {
-            Event::Dispatched => self.dispatch(env),
+            Event::Dispatched => {
+                self.plan_hedge(env);
+                self.dispatch(env)
+            }
             Event::Refused(fault) => Some(self.reply(env, &fault)),
             Event::Missed(fault) => self.expire(env, fault),
             Event::Overdue => env.gate.pass(|| self.fail_over_early(env)),
@@ -186,8 +199,15 @@ impl Exchange {
                 None
             }
         };
-        let edits =
-            request.facts().map_or(Vec::new(), |facts| facts.edits_with(model, cap, cap_field));
+        let edits = match (&mut self.leg, backend) {
+            (Some(leg), Some(backend)) if self.kind == Kind::Continuation => {
+                let edits = leg.resume(request, backend, cap);
+                self.notes.set_continuation(leg.method());
+                edits
+            }
+            _ => request.facts().map(|facts| facts.edits_with(model, cap, cap_field)),
+        };
+        let edits = edits.unwrap_or_default();
         if !edits.is_empty() {
             self.notes.set_backend_model(model);
         }
@@ -206,6 +226,9 @@ impl Exchange {
     ) -> Option<Action> {
         let status = headers.number(":status").unwrap_or(502);
         self.notes.set_status(status);
+        if let Some(leg) = &mut self.leg {
+            leg.keep_head(headers, &strip_mark(&env.guard.config, headers));
+        }
         if self.attempt.is_unlocated() {
             self.locate(env, None);
         }
@@ -216,7 +239,7 @@ impl Exchange {
         }
         self.notes.add_response(headers);
         self.history.note_cors(cors::of_response(headers));
-        let buffer_limit = env.guard.config.buffer_limit;
+        let buffer_limit = Some(env.guard.config.buffer_limit).filter(|_| !self.is_relayed());
         self.on_attempt(env, |attempt, cx| attempt.begin_answer(cx, headers, status, buffer_limit));
         match hold {
             _ if !env.gate.is_open() => self.commit(env, None),
@@ -225,7 +248,7 @@ impl Exchange {
                 let fault = self.fail_by_status(env)?;
                 Some(self.reply(env, &fault))
             }
-            Hold::Bytes(room) if self.hold_due(env).is_none_or(|due| env.now < due) => {
+            Hold::Bytes(room) if self.is_relayed() || self.hold_due(env).is_none_or(|due| env.now < due) => {
                 self.client.hold(room);
                 None
             }
@@ -242,8 +265,20 @@ impl Exchange {
         chunk: &[u8],
         end: bool,
     ) -> Option<Vec<Action>> {
-        let is_routine = self.on_attempt(env, |attempt, cx| attempt.read(cx, chunk, end))?;
-        if is_routine && !self.client.is_held() {
+        if self.client.is_held() && self.dismissal().is_some() {
+            return None;
+        }
+        let mut is_routine = self.on_attempt(env, |attempt, cx| attempt.read(cx, chunk, end));
+        if let Some(leg) = &mut self.leg {
+            leg.take(env.now, self.attempt.answer(), chunk);
+            match &mut is_routine {
+                Some(is_routine) => *is_routine &= leg.fault().is_none(),
+                // It is Envoy's own reply.
+                None if end => leg.finish(),
+                None => {}
+            }
+        }
+        if is_routine? && !self.client.is_held() {
             return None;
         }
         let mut actions = Vec::new();
@@ -258,7 +293,7 @@ impl Exchange {
 
     /// Decides whether a response that has grown by `bytes` stays held.
     fn follow_held_answer(&mut self, env: &mut Env<'_>, bytes: usize, end: bool) -> Option<Action> {
-        let must_go = !self.client.keep(bytes) || end;
+        let must_go = !self.client.keep(bytes) || end || self.fault_in_relay().is_some();
         let answer = self.attempt.answer()?;
         if answer.has_error_status() {
             return if must_go { self.release_error(env) } else { None };
@@ -275,6 +310,10 @@ impl Exchange {
     }
 
     fn follow_committed_answer(&mut self, env: &mut Env<'_>, end: bool) -> Option<Action> {
+        if let Some(fault) = self.fault_in_relay() {
+            let fault = self.fail(env, fault);
+            return self.stop(env, &fault);
+        }
         // An error status is judged by as much of its body as there will be.
         if self.has_error_status() && !end {
             return None;
@@ -287,8 +326,9 @@ impl Exchange {
         }
         if end {
             self.on_attempt(env, Attempt::complete);
+            self.leg.iter_mut().for_each(|leg| leg.finish());
         }
-        None
+        self.let_go(env)
     }
 
     /// Lets a response with an error status go: unchanged, or marked for the front hop to retry.
@@ -319,6 +359,9 @@ impl Exchange {
         {
             table.set(Deadline::Hold, due);
         }
+        if let Some(due) = self.hedge_due.filter(|_| self.may_hedge()) {
+            table.set(Deadline::Hedge, due);
+        }
         table.earliest()
     }
 
@@ -327,7 +370,10 @@ impl Exchange {
         if self.client.is_held() && self.has_error_status() {
             self.release_error(env)
         } else if deadline == Deadline::Hold {
-            self.commit(env, None)
+            self.end_hold(env)
+        } else if deadline == Deadline::Hedge {
+            self.hedge(env);
+            None
         } else {
             self.drive(env, |attempt, cx| attempt.reach(cx, deadline))
         }
@@ -355,6 +401,9 @@ impl Exchange {
         if !env.request.rule().retry.early_failover || self.client.is_committed() {
             return None;
         }
+        if self.leg.as_ref().is_some_and(|leg| leg.has_rival() || leg.has_content()) {
+            return None;
+        }
         let has_front_hop = self.history.has_front_hop();
         let fault = self.on_attempt(env, |attempt, cx| {
             attempt.abandon_if(cx, |attempt, cx| {
@@ -366,8 +415,18 @@ impl Exchange {
     }
 
     /// The stream has closed before the attempt knew of its end.
-    pub fn break_off(&mut self, env: &mut Env<'_>, ending: Ending) {
-        let unseen = ending == Ending::Reset { unseen: true };
+    pub fn break_off(&mut self, env: &mut Env<'_>, mut ending: Ending) {
+        ending = match (self.dismissal(), ending) {
+            (Some(Dismissal::Superseded(waited)), _) => return self.give_way(env, waited),
+            (Some(Dismissal::ClientGone), _) => Ending::ClientGone,
+            // The client is still there, and only the connection between the hops has gone.
+            (None, Ending::ClientGone) if self.is_relayed() => Ending::Proxy,
+            (None, ending) => ending,
+        };
+        let unseen = match self.is_relayed() {
+            true => ending != Ending::ClientGone && !self.client.is_committed(),
+            false => ending == Ending::Reset { unseen: true },
+        };
         if unseen {
             self.client.lose_headers();
         }
@@ -381,8 +440,10 @@ impl Exchange {
             Ending::Reset { .. } => Cause::Connection,
             Ending::Proxy => Cause::Proxy,
         };
-        self.fail(env, Fault::Upstream(cause));
-        if unseen && !(env.gate.is_open() && self.history.retries()) {
+        let fault = self.fail(env, Fault::Upstream(cause));
+        if unseen && self.is_relayed() {
+            self.reply(env, &fault);
+        } else if unseen && !(env.gate.is_open() && self.history.retries()) {
             // Envoy has answered past the filter, with the retry mark. The next pass must know.
             self.history.save(env.guard.namespace(), env.now);
         }
@@ -392,6 +453,11 @@ impl Exchange {
     /// Gives back the slot, records the attempt, and gives its timeline.
     pub fn close(mut self, env: &mut Env<'_>) -> String {
         self.on_attempt(env, Attempt::release);
+        match self.leg.take() {
+            Some(leg) => leg.close(self.attempt.ended().is_some_and(|(_, how)| how == Outcome::Ok)),
+            None if self.misses_relay(env) => self.limit(Limit::NotRelayed),
+            None => {}
+        }
         if !env.request.may_be_llm_call() {
             return String::new();
         }
@@ -399,6 +465,7 @@ impl Exchange {
             request: env.request,
             past: self.history.record(),
             attempt: &self.attempt,
+            kind: self.kind,
             decision: self.history.decision(),
             mode: env.gate.mode(),
         };
@@ -422,9 +489,16 @@ impl Exchange {
         if fault.reader_may_be_slow() {
             self.limit(Limit::SlowReader);
         }
-        let terms = self.retry_terms(env.gate, &fault);
-        if self.history.may_drop_cap(env.request.rule())
-            && !terms.committed
+        let allowance = self.leg.as_ref().map(|leg| {
+            self.history.catch_up(leg.history());
+            sequel::allowance(leg, &fault, self.attempt.answer())
+        });
+        let terms = self.retry_terms(env.gate, &fault, allowance.as_ref());
+        if matches!(allowance, Some(Allowance::Replay)) {
+            self.history.note_continuation();
+        } else if self.history.may_drop_cap(env.request.rule())
+            && terms.fixed.is_none()
+            && terms.methods.is_none()
             && cap::may_have_caused(&fault, self.attempt.answer())
         {
             self.history.add_refused_cap();
@@ -437,20 +511,31 @@ impl Exchange {
             self.history.add_failure(env.now, &next);
         }
         self.attempt.decide(fault.outcome());
-        if env.gate.is_open() && self.history.retries() {
+        if let Some(allowance) = allowance {
+            if self.history.retries() && terms.methods.is_some() {
+                self.history.note_continuation();
+            }
+            let (sequel, not_continued) = allowance.sequel(self.history.retries());
+            self.notes.set_not_continued(not_continued);
+            self.tell_relay(env, &fault, sequel);
+        } else if env.gate.is_open() && self.history.retries() {
             self.history.save(env.guard.namespace(), env.now);
         }
         fault
     }
 
-    fn retry_terms(&self, gate: Gate, fault: &Fault) -> Terms {
-        let (committed, has_front_hop) = (self.client.is_committed(), self.history.has_front_hop());
-        if gate.is_open() || fault.outcome() == Outcome::TotalTimeout {
-            return Terms { committed, has_front_hop, payment: Payment::FromBudget };
+    fn retry_terms(&self, gate: Gate, fault: &Fault, allowance: Option<&Allowance>) -> Terms {
+        let (committed, payment) = match gate.is_open() || fault.outcome() == Outcome::TotalTimeout {
+            true => (self.client.is_committed(), Payment::FromBudget),
+            // Observing commits at once, where enforcing would have held until the first token.
+            false => (self.attempt.answer().is_some_and(Answer::has_first_token), Payment::Waived),
+        };
+        Terms {
+            fixed: allowance.map_or(committed.then_some(Verdict::Committed), Allowance::verdict),
+            methods: allowance.and_then(Allowance::methods),
+            has_front_hop: self.history.has_front_hop(),
+            payment,
         }
-        // Observing commits at once, where enforcing would have held until the first token.
-        let committed = self.attempt.answer().is_some_and(Answer::has_first_token);
-        Terms { committed, has_front_hop, payment: Payment::Waived }
     }
 
     /// Fails by an error status, if there is one, going by what its body has said so far.
@@ -468,13 +553,28 @@ impl Exchange {
             return self.reply(env, &fault);
         }
         self.end(env, Outcome::UpstreamError);
+        if let Some(leg) = &mut self.leg {
+            leg.commit(env.now, &[], false, Duration::MAX);
+        }
         self.client.pass_envoy_reply()
     }
 
-    fn commit(&mut self, env: &Env<'_>, advice: Option<Advice>) -> Option<Action> {
+    fn commit(&mut self, env: &mut Env<'_>, advice: Option<Advice>) -> Option<Action> {
+        let changes = self.header_changes(env, advice)?;
+        if let Some(leg) = &mut self.leg {
+            let has_events = self.attempt.answer().is_some_and(Answer::has_events);
+            leg.commit(env.now, &changes, has_events, hedge::waited(&self.attempt, env.now));
+            if self.kind != Kind::Continuation {
+                self.on_attempt(env, |attempt, cx| hedge::learn(cx, attempt));
+            }
+        }
+        let commit = self.client.commit(changes);
+        self.let_go(env).or(Some(commit))
+    }
+
+    fn header_changes(&self, env: &Env<'_>, advice: Option<Advice>) -> Option<Vec<Change>> {
         let may_add_event = self.sends_error_events(env.request, env.gate);
-        let labels = self.labels(env);
-        Some(self.client.commit(self.attempt.answer()?, &labels, advice, may_add_event))
+        Some(header_changes(self.attempt.answer()?, &self.labels(env), advice, may_add_event))
     }
 
     /// Ends the attempt, and tells the client in the one way that is left.
@@ -483,6 +583,9 @@ impl Exchange {
             return Some(self.reply(env, fault));
         }
         self.end(env, fault.outcome());
+        if self.is_relayed() {
+            return Some(self.client.close());
+        }
         let backend = self.backend(env.guard).map(|backend| backend.name.as_str());
         let takes_event = self.sends_error_events(env.request, env.gate);
         let cut =
@@ -495,11 +598,19 @@ impl Exchange {
     }
 
     fn reply(&mut self, env: &mut Env<'_>, fault: &Fault) -> Action {
+        if let (Some(leg), None) = (&self.leg, self.attempt.outcome()) {
+            // It has reached no backend.
+            self.history.catch_up(leg.history());
+            self.tell_relay(env, fault, if leg.has_rival() { Sequel::Rival } else { Sequel::Nothing });
+        }
         self.end(env, fault.outcome());
         let (dialect, labels) = (env.request.head().endpoint.dialect, self.labels(env));
         let cors = self.history.cors().clone();
         let (reply, status) = self.client.reply(dialect, fault, &labels, self.advice(env), cors);
         self.notes.set_status(status);
+        if let (Some(leg), Action::Reply(reply)) = (&mut self.leg, &reply) {
+            leg.reply(reply);
+        }
         reply
     }
 
@@ -513,6 +624,101 @@ impl Exchange {
     fn labels<'a>(&self, env: &'a Env<'_>) -> Labels<'a> {
         let backend = self.backend(env.guard).map(|backend| backend.name.as_str());
         Labels::new(&self.attempt, backend, self.history.record().arrived, env.now)
+    }
+}
+
+/// What only the relay can do.
+impl Exchange {
+    pub fn is_relayed(&self) -> bool {
+        self.leg.is_some()
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// For a continuation: the methods that it may use.
+    pub fn methods(&self) -> Option<Methods> {
+        let Prospect::Continue(methods) = self.leg.as_ref()?.prospect()? else { return None };
+        Some(methods)
+    }
+
+    fn plan_hedge(&mut self, env: &mut Env<'_>) {
+        if self.is_relayed() && hedge::is_wanted(env.request) {
+            if self.kind == Kind::First {
+                env.guard.fleet_mut().earn_hedge(env.now);
+            }
+            self.hedge_due = self.on_attempt(env, |attempt, cx| hedge::due(cx, attempt));
+        }
+    }
+
+    /// A backend that shows work, such as a search, is not late.
+    fn may_hedge(&self) -> bool {
+        self.attempt.outcome().is_none()
+            && self.attempt.answer().is_none_or(Answer::awaits_progress)
+            && self.leg.as_ref().is_some_and(|leg| leg.may_hedge())
+    }
+
+    fn hedge(&mut self, env: &mut Env<'_>) {
+        let started = self.on_attempt(env, |attempt, cx| hedge::start(cx, attempt));
+        self.hedge_due = started.as_ref().err().copied();
+        if let (Ok(past), Some(leg)) = (started, &self.leg) {
+            self.history.note_late(next_attempt::replica_of(&self.attempt));
+            leg.save(self.history.record(), self.history.cors());
+            leg.start_hedge(past);
+        }
+    }
+
+    /// Another attempt has won, after `winner_waited`.
+    fn give_way(&mut self, env: &mut Env<'_>, winner_waited: Duration) {
+        self.on_attempt(env, |attempt, cx| {
+            if let Some(fault) = hedge::loser_fault(cx, attempt, winner_waited) {
+                attempt.report_fault(cx, &fault);
+            }
+        });
+        self.end(env, Outcome::Superseded);
+    }
+
+    /// The relay lets only the headers go while it can, so that another attempt may still take over.
+    fn end_hold(&mut self, env: &mut Env<'_>) -> Option<Action> {
+        if !self.is_relayed() || !self.attempt.answer()?.awaits_progress() {
+            return self.commit(env, None);
+        }
+        let changes = self.header_changes(env, None)?;
+        self.leg.as_mut()?.open(env.now, &changes);
+        None
+    }
+
+    fn tell_relay(&mut self, env: &Env<'_>, fault: &Fault, sequel: Sequel) {
+        let backend = self.backend(env.guard).map(|backend| backend.name.as_str());
+        if let Some(leg) = &mut self.leg {
+            leg.save(self.history.record(), self.history.cors());
+            leg.fail(env.now, fault, backend, self.attempt.answer(), sequel);
+        }
+    }
+
+    /// Ends an attempt that has failed, if the relay wants no more of its response.
+    fn let_go(&mut self, env: &mut Env<'_>) -> Option<Action> {
+        let is_open = self.attempt.ended().is_none() && self.leg.as_ref()?.is_dropped();
+        self.end(env, self.attempt.outcome().filter(|_| is_open)?);
+        Some(self.client.close())
+    }
+
+    fn dismissal(&self) -> Option<Dismissal> {
+        self.leg.as_ref()?.dismissal()
+    }
+
+    fn fault_in_relay(&self) -> Option<Fault> {
+        self.leg.as_ref()?.fault().filter(|_| self.attempt.ended().is_none()).cloned()
+    }
+
+    /// Whether the configuration asks for something that this call has gone without.
+    fn misses_relay(&self, env: &Env<'_>) -> bool {
+        let rule = env.request.rule();
+        let continues = || self.backend(env.guard).is_some_and(|it| it.continuation.is_some());
+        (rule.hedge.after != HedgeAfter::Off || (rule.retry.continuation && continues()))
+            && env.gate.is_open()
+            && env.request.streams()
     }
 }
 
@@ -541,7 +747,15 @@ impl Exchange {
     }
 
     fn hold_due(&self, env: &Env<'_>) -> Option<Instant> {
-        hold::due(env.request, self.history.record().arrived, self.attempt.answer()?)
+        let answer = self.attempt.answer()?;
+        let has_nothing_to_give = |leg: &Leg| {
+            leg.dismissal().is_some()
+                || (leg.is_open() && (leg.has_content() || answer.times().last_progress.is_none()))
+        };
+        if !answer.has_error_status() && self.leg.as_deref().is_some_and(has_nothing_to_give) {
+            return None;
+        }
+        hold::due(env.request, self.history.record().arrived, answer, self.is_relayed())
     }
 
     fn end(&mut self, env: &mut Env<'_>, outcome: Outcome) {

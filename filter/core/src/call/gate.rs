@@ -9,18 +9,22 @@ use crate::names::Mode;
 #[derive(Clone, Copy, Debug)]
 pub struct Gate {
     /// From 0 to 1: decides whether the call is among a rule's `enforce_percent`.
-    enforce_draw: f64,
+    enforce_draw: Option<f64>,
     mode: Mode,
 }
 
 impl Gate {
+    /// A call that the relay has taken must be seen through, whatever a reload has changed.
+    pub const OPEN: Self = Self { enforce_draw: None, mode: Mode::Enforce };
+
     pub fn new(enforce_draw: f64, rule: &Rule) -> Self {
-        Self { enforce_draw, mode: Mode::Observe }.under(rule)
+        Self { enforce_draw: Some(enforce_draw), mode: Mode::Observe }.under(rule)
     }
 
     /// The gate as it would be if this rule applied.
     pub fn under(self, rule: &Rule) -> Self {
-        let is_in_share = self.enforce_draw * 100.0 < rule.enforce_percent;
+        let Some(enforce_draw) = self.enforce_draw else { return self };
+        let is_in_share = enforce_draw * 100.0 < rule.enforce_percent;
         Self { mode: if is_in_share { rule.mode } else { Mode::Observe }, ..self }
     }
 

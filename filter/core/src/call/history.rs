@@ -1,17 +1,19 @@
 //! A call's history: when it arrived, and what its attempts have tried. Only this file writes it.
 //!
-//! Each retry is a new pass through the filter, so the history travels through shared data.
+//! Each retry is a new pass through the filter, so the history travels through shared data, or
+//! in the relay from one leg to the next.
 
 use core::time::Duration;
 
 use super::next_attempt::Next;
 use crate::client::cors::{self, CorsHeaders};
 use crate::config::Rule;
-use crate::names::Verdict;
+use crate::names::{Kind, Verdict};
 use crate::policy::retry::Decision;
 use crate::request::stamp::Stamp;
 use crate::store::Namespace;
 use crate::store::calls::{self, CallRecord, Mark};
+use crate::store::keys::Key;
 use crate::time::Instant;
 
 pub struct History {
@@ -28,15 +30,13 @@ pub struct History {
 }
 
 impl History {
+    pub fn new(stamp: Option<Stamp>, record: CallRecord, cors: CorsHeaders) -> Self {
+        Self { stamp, record, cors, is_guessed: false, added_cap: false, decision: None }
+    }
+
     pub fn load(namespace: &Namespace, stamp: Option<Stamp>, now: Instant, unix_ms: u64) -> Self {
-        let first = Self {
-            stamp,
-            record: CallRecord { arrived: now, ..CallRecord::default() },
-            cors: CorsHeaders::new(),
-            is_guessed: false,
-            added_cap: false,
-            decision: None,
-        };
+        let record = CallRecord { arrived: now, ..CallRecord::default() };
+        let first = Self::new(stamp, record, CorsHeaders::new());
         let Some(retry) = stamp.filter(|stamp| stamp.attempt > 1) else { return first };
         let found = calls::RECORDS.take(namespace, retry.call);
         let is_guessed = found.is_none();
@@ -53,6 +53,29 @@ impl History {
 
     pub fn record(&self) -> &CallRecord {
         &self.record
+    }
+
+    /// Why this pass is made, where a front hop makes them. It must be asked before the pass fails.
+    pub fn kind(&self) -> Kind {
+        match self.record.verdict {
+            _ if self.stamp.is_none_or(|stamp| stamp.attempt == 1) => Kind::First,
+            Some(Verdict::AwaitModel) => Kind::Poll,
+            _ => Kind::Retry,
+        }
+    }
+
+    /// Takes in what an attempt beside this one has added.
+    pub fn catch_up(&mut self, (record, cors): (CallRecord, CorsHeaders)) {
+        let awaits_model_since = record.awaits_model_since.or(self.record.awaits_model_since);
+        self.record = CallRecord { awaits_model_since, ..record };
+        if self.cors.is_empty() {
+            self.cors = cors;
+        }
+    }
+
+    /// A replica has been hedged against, so a later attempt should keep clear of it.
+    pub fn note_late(&mut self, replica: Option<Key>) {
+        self.record.tried.extend(replica);
     }
 
     pub fn has_front_hop(&self) -> bool {
@@ -143,6 +166,12 @@ impl History {
         self.mark(Mark::CapRefused);
         self.record.verdict = Some(Verdict::SameBackend);
         self.decision = Some(Verdict::SameBackend.into());
+    }
+
+    /// The attempt that follows continues the answer. With no failure added, it goes where this one went.
+    pub fn note_continuation(&mut self) {
+        let next = self.decision.get_or_insert(Verdict::Continued.into());
+        next.verdict = Verdict::Continued;
     }
 
     /// Leaves the history for the call's next pass.

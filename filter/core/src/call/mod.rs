@@ -8,9 +8,11 @@ mod cap;
 mod exchange;
 mod forwarding;
 mod gate;
+mod hedge;
 mod history;
 mod input;
 mod next_attempt;
+mod sequel;
 mod state;
 
 pub use input::{Ending, Hold, Origin};
@@ -28,7 +30,8 @@ use crate::client::Action;
 use crate::config::Rule;
 use crate::guard::{Guard, Wake};
 use crate::headers::Headers;
-use crate::names::Limit;
+use crate::names::{Kind, Limit};
+use crate::relay::{Leg, Relay};
 use crate::request::{Request, head, stamp};
 use crate::telemetry::notes::Notes;
 use crate::time::Instant;
@@ -56,6 +59,10 @@ pub const SMALL_BODY: u64 = 28 << 10;
 /// At any step, [`wake`](Self::wake) when [`Guard::poll`] names the call. Before a wake and before
 /// steps 5 and 6, [`set_upstream`](Self::set_upstream) if it [`needs_upstream`](Self::needs_upstream)
 /// and Envoy has one. `now` never goes back.
+///
+/// Where there is a relay, the proxy offers [`hand_over`](Self::hand_over) before step 3. Each
+/// attempt is then a pass that begins with [`join`](Self::join), and reads its body before step 3. Its
+/// response goes to nobody, and a `Reply` or a `Cut` only says that its stream is to be closed.
 pub struct Call {
     request: Request,
     gate: Gate,
@@ -85,6 +92,7 @@ impl Call {
             History::load(guard.namespace(), stamp, now, unix_ms),
             Attempt::new(id, number, now, guard.stood_still()),
             Notes::of_request(&guard.config, headers, stamp),
+            None,
         );
         let gate = Gate::new(enforce_draw, request.rule());
         let routes_by_body =
@@ -96,6 +104,48 @@ impl Call {
         guard.note_traffic(now);
         call.set_timer(guard, now);
         Some(call)
+    }
+
+    /// Begins the pass of an attempt that a relay has ordered. `None` if it is no longer wanted.
+    pub fn join(
+        guard: &mut Guard,
+        id: u32,
+        now: Instant,
+        unix_ms: u64,
+        headers: &Headers,
+        (relay, number): (&Relay, u32),
+    ) -> Option<Self> {
+        let (head, share_draw) = (head::read(&guard.config, headers)?, guard.draw());
+        let request = Request::new(&guard.config, headers, head, unix_ms, share_draw)?;
+        let (leg, past) = Leg::join(relay, number, &request)?;
+        let stamp = Some(stamp::of_relay(number));
+        let exchange = Exchange::new(
+            History::new(stamp, past, leg.history().1),
+            Attempt::new(id, number, now, guard.stood_still()),
+            Notes::of_request(&guard.config, headers, stamp),
+            Some(leg),
+        );
+        let mut call =
+            Self { request, gate: Gate::OPEN, routes_by_body: false, exchange, timer: None };
+        guard.note_traffic(now);
+        call.set_timer(guard, now);
+        Some(call)
+    }
+
+    /// With the whole body read, and before [`Self::admit`]: gives the call to a relay, if it streams
+    /// and is enforced. This pass is then dropped, not closed. `id` names the relay to [`Guard::poll`].
+    pub fn hand_over(&mut self, guard: &mut Guard, id: u32) -> Option<Relay> {
+        let (request, attempt) = (&self.request, self.exchange.attempt());
+        let is_new = attempt.is_reading() && attempt.number() == 1;
+        let is_whole = !request.is_uploading() && !request.head().is_compressed;
+        if !(is_new && is_whole && self.gate.is_open() && request.streams()) {
+            return None;
+        }
+        if !request.may_be_llm_call() {
+            return None;
+        }
+        guard.timers().cancel(attempt.id(), &mut self.timer);
+        Some(Relay::new(guard, id, request, attempt.arrived()))
     }
 
     pub fn enforces(&self) -> bool {
@@ -183,6 +233,8 @@ impl Call {
                 return Some(Action::Dispatch(Vec::new()));
             }
             let settled = if is_first { exchange.screen(env, flaw) } else { None };
+            // A hedge takes a free slot or none.
+            let can_wait = can_wait && exchange.kind() != Kind::Hedge;
             settled.or_else(|| exchange.drive(env, |attempt, cx| attempt.admit(cx, can_wait)))
         });
         self.set_timer(guard, now);
@@ -192,8 +244,8 @@ impl Call {
     /// Whether the body may have to change, once the backend is known.
     pub fn may_edit(&self, guard: &Guard) -> bool {
         let head = self.request.head();
-        let wanted =
-            forwarding::wants_edits(&self.request, self.gate, self.exchange.backend(guard));
+        let wanted = self.exchange.kind() == Kind::Continuation
+            || forwarding::wants_edits(&self.request, self.gate, self.exchange.backend(guard));
         wanted && !head.is_signed && !head.is_compressed && !self.is_over()
     }
 
@@ -292,6 +344,9 @@ impl Call {
         let (request, config) = (&mut self.request, &guard.config);
         let complaint = request.fix_destinations(config).err().map(Fault::InvalidHeader);
         state::pin(guard, request);
+        if let Some(methods) = self.exchange.methods() {
+            request.keep_backends(config, |backend| methods.of(backend).is_some());
+        }
         if request.destinations().are_none(config) {
             return complaint.or(Some(Fault::NoBackend(request.api(), request.head().class)));
         }

@@ -4,9 +4,10 @@ use crate::attempt::Context;
 use crate::attempt::fault::Fault;
 use crate::attempt::life::Attempt;
 use crate::config::{BackendId, Retry};
-use crate::names::{Cause, Verdict};
+use crate::names::{Cause, Continuation, Verdict};
 use crate::policy::retry::{self, Case, Cure, Decision, Target};
 use crate::policy::routing::View;
+use crate::relay::Methods;
 use crate::store::keys::Key;
 
 /// What is to follow, and what the call must remember.
@@ -38,8 +39,10 @@ pub enum Payment {
 /// What the call allows.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    /// The client has seen some of the failed attempt.
-    pub committed: bool,
+    /// The verdict, where the call leaves no choice: `Committed`, or `Hedged`.
+    pub fixed: Option<Verdict>,
+    /// The next attempt must continue the answer, by one of these.
+    pub methods: Option<Methods>,
     pub has_front_hop: bool,
     pub payment: Payment,
 }
@@ -47,8 +50,13 @@ pub struct Terms {
 /// Also gives the fault to tell the client of, which is another if the wait for a model has run out
 /// with this one.
 pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms) -> (Next, Fault) {
-    if terms.committed {
-        return (Verdict::Committed.into(), fault);
+    match terms.fixed {
+        None => {}
+        Some(Verdict::Hedged) => {
+            let targets = targets(cx, failed, fault.cure(), None);
+            return (remember(failed, &targets, Verdict::Hedged.into()), fault);
+        }
+        Some(verdict) => return (verdict.into(), fault),
     }
     if matches!(fault, Fault::TotalTimeout { .. }) {
         return (Verdict::DoesNotFit.into(), fault);
@@ -73,8 +81,15 @@ pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: boo
     if cx.request.is_background() || cx.past.failed_over {
         return Verdict::NotRetriable;
     }
-    let terms = Terms { committed: false, has_front_hop, payment: Payment::Refused };
+    let terms = Terms { fixed: None, methods: None, has_front_hop, payment: Payment::Refused };
     decide(cx, attempt, Cure::FasterBackend, false, terms).decision.verdict
+}
+
+/// Where a hedge beside this attempt could go now.
+pub fn beside(cx: &mut Context<'_>, late: &Attempt) -> Option<Next> {
+    let targets = targets(cx, late, Cure::FasterBackend, None);
+    let next = Some(retry::hedge_target(&targets)?.view.id);
+    Some(remember(late, &targets, Decision { next, ..Verdict::Failover.into() }))
 }
 
 fn decide(
@@ -86,8 +101,7 @@ fn decide(
 ) -> Next {
     let written = cx.request.rule().retry;
     let settings = if terms.has_front_hop { written } else { Retry { max_attempts: 1, ..written } };
-    let replica = failed.placement().and_then(|placement| placement.seat.replica).map(Key::from);
-    let targets = targets(cx, failed, cure, replica);
+    let targets = targets(cx, failed, cure, terms.methods);
     let case = Case {
         cure,
         retry_after: failed.answer().and_then(|answer| answer.head().retry_after),
@@ -102,7 +116,15 @@ fn decide(
         Payment::Waived => true,
         Payment::Refused => false,
     };
-    let decision = retry::decide(&settings, &case, &targets, pay);
+    remember(failed, &targets, retry::decide(&settings, &case, &targets, pay))
+}
+
+pub fn replica_of(attempt: &Attempt) -> Option<Key> {
+    attempt.placement()?.seat.replica.map(Key::from)
+}
+
+fn remember(failed: &Attempt, targets: &[Target], decision: Decision) -> Next {
+    let replica = replica_of(failed);
     let keys = |holds: &dyn Fn(&Target) -> bool| {
         targets.iter().filter(|it| holds(it)).map(|it| Key::from(it.view.key)).collect::<Vec<_>>()
     };
@@ -120,8 +142,9 @@ fn targets(
     cx: &mut Context<'_>,
     failed: &Attempt,
     cure: Cure,
-    replica: Option<Key>,
+    methods: Option<Methods>,
 ) -> Vec<Target> {
+    let replica = replica_of(failed);
     let tried: Vec<Key> = cx.past.tried.iter().copied().chain(replica).collect();
     cx.fleet.refresh_slots();
     let mut targets = Vec::new();
@@ -132,7 +155,7 @@ fn targets(
                 && (!view.names_healthy_replica
                     || replica.is_some_and(|it| !cx.past.tried.contains(&it)));
             let doubtful = view.has_open_failure || others_failed;
-            let sibling = target(cx, failed, cure, view, false);
+            let sibling = target(cx, failed, cure, methods, view, false);
             targets.extend(sibling.map(|it| Target {
                 sibling: true,
                 doubtful,
@@ -141,7 +164,7 @@ fn targets(
             }));
             view = cx.fleet.view(cx.now, cx.request, view.id, &cx.past.barred).unwrap_or(view);
         }
-        targets.extend(target(cx, failed, cure, view, same));
+        targets.extend(target(cx, failed, cure, methods, view, same));
     }
     targets
 }
@@ -150,6 +173,7 @@ fn target(
     cx: &Context<'_>,
     failed: &Attempt,
     cure: Cure,
+    methods: Option<Methods>,
     view: View,
     same: bool,
 ) -> Option<Target> {
@@ -158,8 +182,12 @@ fn target(
     let model_on = |id: Option<BackendId>| {
         id.and_then(|id| cx.fleet.backend(id)?.settings().model.as_deref()).or(cx.request.model())
     };
+    let is_same_model = model_on(Some(view.id)) == model_on(failed.backend());
+    let cannot_continue = methods.is_some_and(|methods| {
+        methods.of(backend.settings()).is_none_or(|it| it == Continuation::Replay && !is_same_model)
+    });
     let would_fail_again = match cure {
-        Cure::OtherModel => model_on(Some(view.id)) == model_on(failed.backend()),
+        Cure::OtherModel => is_same_model,
         // Real servers finish an abandoned prefill, so a second would only wait behind it.
         Cure::FasterBackend => same,
         Cure::OtherKey => Some(view.id) == failed.backend(),
@@ -176,8 +204,9 @@ fn target(
         sibling: false,
         doubtful: false,
         tried: same || cx.past.has_tried(view.key),
-        barred: would_fail_again || cx.past.bars(view.key),
+        barred: would_fail_again || cannot_continue || cx.past.bars(view.key),
         has_slot,
+        changes_model: methods.is_some() && !is_same_model,
         first_token_limit: rule.deadlines.first_token_for(failed.input_tokens(), own_first_token),
         first_token_ms: health.and_then(|it| it.expected_first_token_ms(cx.now, estimate)),
         generation_ms: health.and_then(|it| it.generation_ms()),

@@ -20,15 +20,16 @@ const OPENING: Duration = Duration::from_secs(1);
 const LONGEST_ERROR: u64 = 4096;
 
 /// When the response must be let go, in a call that arrived at `since`. `None` if it can wait for
-/// the attempt's own deadline.
-pub fn due(request: &Request, since: Instant, answer: &Answer) -> Option<Instant> {
+/// the attempt's own deadline. The relay gives nothing up by letting headers go.
+pub fn due(request: &Request, since: Instant, answer: &Answer, is_relayed: bool) -> Option<Instant> {
     let (times, limits) = (answer.times(), &request.rule().deadlines);
     if answer.has_error_status() {
         return Some(times.headers + ERROR_BODY);
     }
     // A proxy in front may drop a silent connection, so keep-alives must get through to it. A
     // stream that is silent anyway loses nothing by being held.
-    let keeps_alive = times.last_byte.is_some_and(|last| last > times.headers + OPENING);
+    let keeps_alive = times.last_byte.is_some_and(|last| last > times.headers + OPENING)
+        || (is_relayed && answer.has_events());
     let own = match limits.hold_is_written {
         true => Some(limits.hold),
         false => {

@@ -20,7 +20,7 @@ use crate::attempt::fault::Fault;
 use crate::config::Config;
 use crate::headers::Headers;
 use crate::names::header;
-use crate::wire::{Api, Failure};
+use crate::wire::{Api, Failure, StreamReader};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 enum Seen {
@@ -51,6 +51,41 @@ pub fn strip_mark(config: &Config, headers: &Headers) -> Vec<Change> {
         .collect()
 }
 
+/// The event that tells the client of a stream, which `reader` has read, of a fault.
+pub(crate) fn error_event(
+    fault: &Fault,
+    backend: Option<&str>,
+    reader: &StreamReader,
+) -> Option<Vec<u8>> {
+    let (status, message) = messages::explain(fault, backend);
+    reader.error_event(&Failure { status, reason: fault.outcome(), message: &message })
+}
+
+/// The changes with which a backend's headers go to the client. `may_add_event` says that the
+/// response may get an error event later.
+pub(crate) fn header_changes(
+    answer: &Answer,
+    labels: &Labels<'_>,
+    advice: Option<Advice>,
+    may_add_event: bool,
+) -> Vec<Change> {
+        let mut changes = Vec::with_capacity(4);
+        if let Some(advice) = advice {
+            let (name, value) = advice.header();
+            changes.push(Change::Set(name, value));
+            changes.extend(advice.status().map(|it| Change::Set(":status", it.to_string())));
+        }
+        // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
+        for (name, value) in labels.headers() {
+            let adds = !answer.head().has_our_labels || name == "server-timing";
+            changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
+        }
+        if may_add_event && answer.head().has_length {
+            changes.push(Change::Remove("content-length"));
+        }
+    changes
+}
+
 impl Client {
     pub fn is_held(&self) -> bool {
         matches!(self.seen, Seen::Held { .. })
@@ -78,29 +113,9 @@ impl Client {
         self.seen = Seen::Nothing;
     }
 
-    /// Lets the backend's response go. `may_add_event` says that it may get an error event later.
-    pub fn commit(
-        &mut self,
-        answer: &Answer,
-        labels: &Labels<'_>,
-        advice: Option<Advice>,
-        may_add_event: bool,
-    ) -> Action {
+    /// Lets the backend's response go, with these [`header_changes`].
+    pub fn commit(&mut self, changes: Vec<Change>) -> Action {
         self.seen = Seen::Committed;
-        let mut changes = Vec::with_capacity(4);
-        if let Some(advice) = advice {
-            let (name, value) = advice.header();
-            changes.push(Change::Set(name, value));
-            changes.extend(advice.status().map(|it| Change::Set(":status", it.to_string())));
-        }
-        // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
-        for (name, value) in labels.headers() {
-            let adds = !answer.head().has_our_labels || name == "server-timing";
-            changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
-        }
-        if may_add_event && answer.head().has_length {
-            changes.push(Change::Remove("content-length"));
-        }
         Action::Commit(changes)
     }
 
@@ -143,12 +158,10 @@ impl Client {
         open_to_event: Option<&Answer>,
     ) -> Action {
         self.seen = Seen::Error;
-        let (status, message) = messages::explain(fault, backend);
-        let failure = Failure { status, reason: fault.outcome(), message: &message };
-        Action::Cut(open_to_event.and_then(|answer| answer.reader().error_event(&failure)))
+        Action::Cut(open_to_event.and_then(|answer| error_event(fault, backend, answer.reader())))
     }
 
-    /// Ends a response that has said all there is to say, but that the backend has left open.
+    /// Ends a response that the backend has left open, and of which the client needs no more.
     pub fn close(&self) -> Action {
         Action::Cut(None)
     }

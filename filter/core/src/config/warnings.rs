@@ -28,7 +28,7 @@ fn short_hold(config: &Config, rule: &Rule) -> Option<String> {
         limits.hold_is_written && limits.hold <= first_token && limits.hold < limits.total;
     (is_short && rule.mode == Mode::Enforce).then(|| {
         format!(
-            "deadlines.hold ({}) is not longer than the first_token deadline ({}). Once it has passed, the client has the backend's headers, so a missed first token cannot fail over or become a 504. Leave `hold` out, or make it cover the queue and first_token",
+            "deadlines.hold ({}) is not longer than the first_token deadline ({}). Once it has passed, the client has the backend's headers, so a missed first token cannot fail over or become a 504 (only the relay still fails over). Leave `hold` out, or make it cover the queue and first_token",
             show_duration(limits.hold),
             show_duration(first_token),
         )

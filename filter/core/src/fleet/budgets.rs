@@ -1,4 +1,5 @@
-//! Each tenant's part of the retry budget, so that one whose calls all fail uses up only its own.
+//! Budgets that all workers share: each tenant's part of the retry budget, so that one whose calls
+//! all fail uses up only its own, and the proxy's budget for hedges.
 
 use crate::policy::budget::Budget;
 use crate::store::keys::TenantKey;
@@ -11,6 +12,9 @@ const MOST_TENANTS: usize = 64;
 /// Anyone may make up tenants, so only this many add to the retries that any traffic is allowed.
 const MOST_COUNTED: usize = 8;
 
+/// Recent hedges that are allowed however little traffic there is.
+const HEDGE_FLOOR: f64 = 3.0;
+
 /// The latest first.
 type Budgets = Vec<(TenantKey, Budget)>;
 
@@ -21,8 +25,8 @@ pub struct TenantBudgets {
 }
 
 impl TenantBudgets {
-    pub fn new(namespace: &Namespace) -> Self {
-        Self { shared: namespace.value("budgets"), pending: Vec::new() }
+    pub fn new(namespace: &Namespace, name: &str) -> Self {
+        Self { shared: namespace.value(name), pending: Vec::new() }
     }
 
     pub fn earn(&mut self, tenant: TenantKey) {
@@ -61,6 +65,31 @@ impl TenantBudgets {
             all.retain(|(_, budget)| budget.is_in_use(now));
             change(all);
         });
+    }
+}
+
+/// All calls have it together, as if they were one tenant's.
+pub struct HedgeBudget(TenantBudgets);
+
+impl HedgeBudget {
+    pub fn new(namespace: &Namespace) -> Self {
+        Self(TenantBudgets::new(namespace, "hedges"))
+    }
+
+    pub fn earn(&mut self) {
+        self.0.earn(TenantKey::default());
+    }
+
+    pub fn spend(&mut self, now: Instant, ratio: f64) -> bool {
+        let (floor, mut paid) = (if ratio > 0.0 { HEDGE_FLOOR } else { 0.0 }, false);
+        self.0.change(now, &mut |all| {
+            paid = with_budget(all, TenantKey::default(), |it| it.spend_above(now, ratio, floor));
+        });
+        paid
+    }
+
+    pub fn write(&mut self, now: Instant) {
+        self.0.write(now);
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod backend;
 mod budgets;
+mod first_tokens;
 pub mod health;
 mod pool;
 mod queue;
@@ -20,7 +21,8 @@ pub use server::Viewpoint;
 
 use std::sync::Arc;
 
-use self::budgets::TenantBudgets;
+use self::budgets::{HedgeBudget, TenantBudgets};
+use self::first_tokens::FirstTokens;
 use self::health::LoadWord;
 use self::pool::{Turn, Wish};
 use self::queue::Rounds;
@@ -52,6 +54,8 @@ pub struct Fleet {
     ledger: Ledger,
     rounds: Rounds,
     budgets: TenantBudgets,
+    hedges: HedgeBudget,
+    first_tokens: FirstTokens,
     /// When the first report since the last batch came.
     batch_began: Option<Instant>,
     /// A pending report may change where the next request goes.
@@ -305,6 +309,25 @@ impl Fleet {
         tenants.is_some_and(|tenants| self.ledger.spend_retry_among(now, ratio, tenants))
     }
 
+    /// Counts a call that could be hedged.
+    pub fn earn_hedge(&mut self, now: Instant) {
+        self.hedges.earn();
+        self.batch_began.get_or_insert(now);
+    }
+
+    /// Pays for one hedge, if the budget has room.
+    pub fn spend_hedge(&mut self, now: Instant, request: &Request) -> bool {
+        self.hedges.spend(now, request.rule().hedge.budget_ratio)
+    }
+
+    pub fn first_tokens(&self) -> &FirstTokens {
+        &self.first_tokens
+    }
+
+    pub fn first_tokens_mut(&mut self) -> &mut FirstTokens {
+        &mut self.first_tokens
+    }
+
     /// Gives back a slot, or with none a place in the queue.
     pub fn release(&mut self, now: Instant, attempt: u32, slot: Option<Slot>) {
         self.ledger.leave(now, attempt, slot);
@@ -365,7 +388,9 @@ impl Fleet {
             backends: Roster::new(namespace, config),
             ledger: Ledger::new(namespace, owner),
             rounds: Rounds::default(),
-            budgets: TenantBudgets::new(namespace),
+            budgets: TenantBudgets::new(namespace, "budgets"),
+            hedges: HedgeBudget::new(namespace),
+            first_tokens: FirstTokens::default(),
             batch_began: None,
             has_news: false,
         }
@@ -377,6 +402,7 @@ impl Fleet {
 
     pub fn write_batch(&mut self, now: Instant) {
         self.budgets.write(now);
+        self.hedges.write(now);
         let backends = self.backends.all_mut().iter_mut();
         let some_are_left = backends.map(|it| it.publish(true)).filter(|left| *left).count() > 0;
         (self.batch_began, self.has_news) = (some_are_left.then_some(now), false);

@@ -30,8 +30,12 @@ impl Budget {
 
     /// Each of the `tenants` that share it has the floor.
     pub fn spend(&mut self, now: Instant, ratio: f64, tenants: u32) -> bool {
+        self.spend_above(now, ratio, FLOOR * f64::from(tenants))
+    }
+
+    pub fn spend_above(&mut self, now: Instant, ratio: f64, floor: f64) -> bool {
         let counts = self.0.age(now, MEMORY);
-        let allowed = counts.part() + 1.0 <= counts.whole() * ratio + FLOOR * f64::from(tenants);
+        let allowed = counts.part() + 1.0 <= counts.whole() * ratio + floor;
         if allowed {
             counts.add_to_part();
         }

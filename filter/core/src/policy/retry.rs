@@ -46,6 +46,8 @@ pub struct Target {
     /// This call must not go there: it missed the first token, or has too short a context.
     pub barred: bool,
     pub has_slot: bool,
+    /// It would continue an answer that another model has begun.
+    pub changes_model: bool,
     /// Its first-token deadline, and its expected first token, for this input size.
     pub first_token_limit: Duration,
     pub first_token_ms: Option<f64>,
@@ -152,13 +154,25 @@ fn retry_now(
     Decision { verdict, next: Some(target.view.id), wait }
 }
 
+/// Where a hedge goes: to a healthy target that has room and is expected in time, a sibling first.
+pub fn hedge_target(targets: &[Target]) -> Option<&Target> {
+    let is_fit = |target: &&Target| {
+        let is_ready = target.view.trouble.is_none() && target.view.paused_for.is_zero();
+        is_ready && target.has_slot && !target.barred && !target.tried && !would_miss(target)
+    };
+    targets.iter().filter(is_fit).min_by_key(|target| !target.sibling)
+}
+
+fn would_miss(target: &Target) -> bool {
+    target.first_token_ms.is_some_and(|ms| from_ms(ms) > target.first_token_limit)
+}
+
 /// Lower goes first. `None` for a backend that cannot cure the fault.
 fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
     let view = &target.view;
-    let would_miss = target.first_token_ms.is_some_and(|ms| from_ms(ms) > target.first_token_limit);
     let loading = case.cure == Cure::LoadedModel;
     if target.barred
-        || (would_miss && case.cure == Cure::FasterBackend)
+        || (would_miss(target) && case.cure == Cure::FasterBackend)
         || (loading && target.same)
         || matches!(view.trouble, Some(Signal::Drained | Signal::Loading | Signal::KeyRejected))
     {
@@ -174,10 +188,10 @@ fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
         _ if failing => 6 + u8::from(target.same),
         _ if is_good_sibling && target.has_slot => 0,
         (true, _) if rule.same_backend_first && case.failed == 1 => 0,
-        (false, false) if view.trouble.is_none() => {
+        (false, false) if view.trouble.is_none() && !target.changes_model => {
             1 + u8::from(target.sibling || !target.has_slot)
         }
-        (false, false) if view.is_slow() => 3,
+        (false, false) if view.trouble.is_none() || view.is_slow() => 3,
         (true, _) => 4,
         (false, _) => 5,
     })

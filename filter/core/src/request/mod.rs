@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use self::head::Head;
 use self::rules::PossibleRules;
-use crate::config::{Affinity, BackendId, Config, EMBEDDINGS, RERANK, Rule};
+use crate::config::{Affinity, Backend, BackendId, Config, EMBEDDINGS, RERANK, Rule};
 use crate::headers::Headers;
 use crate::names::Task;
 use crate::store::keys::ModelKey;
@@ -141,6 +141,11 @@ impl Request {
         self.destinations.keep(config, |it| has_model || it.model.is_none() || it.model == model);
         let is_known = has_model || self.has_early_model || !self.possible_rules.route_by_model();
         is_known && !self.destinations.are_none(config)
+    }
+
+    /// After [`Self::fix_destinations`]: it can only go to these backends.
+    pub fn keep_backends(&mut self, config: &Config, keeps: impl Fn(&Backend) -> bool) {
+        self.destinations.keep(config, keeps);
     }
 
     /// Its word in a backend's `apis`.

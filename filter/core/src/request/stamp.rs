@@ -24,3 +24,8 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Stamp> {
         start_unix_ms: headers.number(header::START),
     })
 }
+
+/// The relay counts attempts itself, and keeps their history under no key.
+pub fn of_relay(attempt: u32) -> Stamp {
+    Stamp { call: CallKey::default(), attempt, start_unix_ms: None }
+}

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 use super::record::AttemptRecord;
 use super::status::{HealthStatus, Status};
-use crate::names::{Mode, Outcome, Signal, Task};
+use crate::names::{self, Mode, Outcome, Signal, Task};
 use crate::time::to_ms;
 
 /// Upper bounds in input tokens, and the value of `input_band`.
@@ -41,6 +41,8 @@ enum Metric {
     TokenUsage,
     Attempts,
     Retries,
+    ExtraAttempts,
+    RepeatedPrompt,
     Reroutes,
     CompletedRequests,
     CompletedTokens,
@@ -66,6 +68,8 @@ impl Metric {
             Self::TokenUsage => (Histogram, "gen_ai_client_token_usage"),
             Self::Attempts => (Counter, "tokenclock_attempts_total"),
             Self::Retries => (Counter, "tokenclock_retries_total"),
+            Self::ExtraAttempts => (Counter, "tokenclock_extra_attempts_total"),
+            Self::RepeatedPrompt => (Counter, "tokenclock_repeated_prompt_tokens_total"),
             Self::Reroutes => (Counter, "tokenclock_reroutes_total"),
             Self::CompletedRequests => (Counter, "tokenclock_completed_requests_total"),
             Self::CompletedTokens => (Counter, "tokenclock_completed_tokens_total"),
@@ -106,6 +110,11 @@ impl<'a> Series<'a> {
         }
         self
     }
+}
+
+/// A backend's figure is not trusted to leave room in a 64-bit counter.
+fn to_count(tokens: u64) -> f64 {
+    tokens.min(u32::MAX.into()) as f64
 }
 
 pub(crate) struct Metrics {
@@ -151,6 +160,12 @@ impl Metrics {
             record(of(Metric::Reroutes).with("signal", signal.as_str()), Some(1.0));
         }
         let input_tokens = attempt.input_tokens();
+        if attempt.kind != names::Kind::First {
+            let (kind, is_poll) = (attempt.kind.as_str(), attempt.kind == names::Kind::Poll);
+            record(of(Metric::ExtraAttempts).with("kind", kind), Some(1.0));
+            let sent = input_tokens.filter(|_| attempt.reason.is_some() && !is_poll);
+            record(of(Metric::RepeatedPrompt).with("kind", kind), sent.map(to_count));
+        }
         let band = INPUT_BANDS.iter().find(|(most, _)| input_tokens.unwrap_or(0) <= *most);
         let band = band.map_or("over-64k", |(_, name)| name);
         record(of(Metric::QueueWait), Some(to_ms(spans.queue)));
@@ -172,8 +187,7 @@ impl Metrics {
                 ("output", attempt.output_tokens()),
                 ("cached", output.as_ref().and_then(|output| output.usage.cached)),
             ] {
-                // A backend's figure is not trusted to leave room in a 64-bit counter.
-                let tokens = tokens.map(|tokens| tokens.min(u32::MAX.into()) as f64);
+                let tokens = tokens.map(to_count);
                 record(of(Metric::CompletedTokens).with("token_type", kind), tokens);
                 if kind != "cached" {
                     record(of(Metric::TokenUsage).with("token_type", kind), tokens);

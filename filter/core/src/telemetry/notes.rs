@@ -11,7 +11,7 @@ use crate::attempt::throttle;
 use crate::config::{BackendId, Config};
 use crate::fleet::Fleet;
 use crate::headers::{Headers, label};
-use crate::names::{Cause, Limit, Mode, header};
+use crate::names::{Cause, Continuation, Limit, Mode, NotContinued, header};
 use crate::request::Request;
 use crate::request::stamp::Stamp;
 use crate::store::keys::key_of;
@@ -33,6 +33,8 @@ pub struct Notes {
     forecast: Option<Forecast>,
     status: Option<u16>,
     cause: Option<Cause>,
+    continuation: Option<Continuation>,
+    not_continued: Option<NotContinued>,
     limited: Vec<Limit>,
     backend_request_id: Option<String>,
     backend_processing_ms: Option<f64>,
@@ -82,6 +84,14 @@ impl Notes {
         self.cause = cause;
     }
 
+    pub fn set_continuation(&mut self, method: Option<Continuation>) {
+        self.continuation = method;
+    }
+
+    pub fn set_not_continued(&mut self, reason: Option<NotContinued>) {
+        self.not_continued = reason;
+    }
+
     pub fn into_timeline(
         mut self,
         record: &AttemptRecord,
@@ -103,6 +113,7 @@ impl Notes {
             call_id: self.call_id,
             trace_id: self.trace_id,
             attempt: record.attempt,
+            kind: Some(record.kind.as_str().into()),
             start_unix_ms: Some(request.start_unix_ms()),
             mode: Some(record.mode.as_str().into()),
             rule: Some(record.rule.name.clone()),
@@ -130,6 +141,8 @@ impl Notes {
             cause: self.cause.map(|cause| cause.as_str().into()),
             retry: record.decision.map(|decision| decision.verdict.as_str().into()),
             retry_to: name(record.decision.and_then(|decision| decision.next)),
+            not_continued: self.not_continued.map(|reason| reason.as_str().into()),
+            continuation: self.continuation.map(|method| method.as_str().into()),
             input_tokens: record.input_tokens(),
             input_tokens_estimated: record.estimated_input.is_some(),
             output_tokens: record.output_tokens(),

@@ -8,7 +8,7 @@ use crate::attempt::life::Attempt;
 use crate::attempt::placement::Reason;
 use crate::config::{BackendId, Rule};
 use crate::gaps::GapStats;
-use crate::names::{Mode, Outcome, ReplicaChoice, Task};
+use crate::names::{Kind, Mode, Outcome, ReplicaChoice, Task};
 use crate::policy::retry::Decision;
 use crate::request::Request;
 use crate::store::calls::CallRecord;
@@ -17,6 +17,7 @@ use crate::time::Instant;
 /// A field means what that of the same name in a [`Timeline`](super::timeline::Timeline) does.
 pub struct AttemptRecord {
     pub attempt: u32,
+    pub kind: Kind,
     pub mode: Mode,
     pub task: Task,
     pub rule: Arc<Rule>,
@@ -68,17 +69,19 @@ pub struct Parts<'a> {
     pub request: &'a Request,
     pub past: &'a CallRecord,
     pub attempt: &'a Attempt,
+    pub kind: Kind,
     pub decision: Option<Decision>,
     pub mode: Mode,
 }
 
 impl AttemptRecord {
     pub fn of(parts: &Parts<'_>, now: Instant) -> Self {
-        let &Parts { request, past, attempt, decision, mode } = parts;
+        let &Parts { request, past, attempt, kind, decision, mode } = parts;
         let (end, ended_as) = attempt.ended().unwrap_or((now, Outcome::Ok));
         let waited_for_model = past.awaits_model_since.is_some();
         Self {
             attempt: attempt.number(),
+            kind,
             mode,
             task: request.head().endpoint.task,
             rule: request.rule().clone(),
