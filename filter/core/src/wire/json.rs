@@ -109,7 +109,9 @@ impl<T: Sink> Scanner<T> {
                 State::Done | State::Broken => break,
                 State::Text => self.text(rest, at, sink),
                 State::Word => self.word(rest, at, sink),
-                State::SkipText | State::SkipContainer | State::SkipEscape => self.skip(rest, sink),
+                State::SkipText | State::SkipContainer | State::SkipEscape => {
+                    self.skip(rest, at, sink)
+                }
                 State::Escape => self.escape(byte),
                 State::Hex { digits, unit } => self.hex(byte, digits, unit),
                 _ if byte.is_ascii_whitespace() => 1,
@@ -287,7 +289,7 @@ impl<T: Sink> Scanner<T> {
         len
     }
 
-    fn skip(&mut self, rest: &[u8], sink: &mut T) -> usize {
+    fn skip(&mut self, rest: &[u8], at: usize, sink: &mut T) -> usize {
         let on_text = self.shape.filter(|_| self.skipped == 0).and_then(|shape| shape.on_text);
         let used = match self.state {
             State::SkipText => self.skip_text(rest),
@@ -296,6 +298,9 @@ impl<T: Sink> Scanner<T> {
         };
         if let Some(on_text) = on_text {
             on_text(sink, rest.get(..used).unwrap_or(rest));
+            if self.state == State::AfterValue && rest.get(used.wrapping_sub(1)) == Some(&b'"') {
+                self.report(Json::TextEnd, at, used, sink);
+            }
         } else if self.unnamed {
             sink.unnamed(rest.get(..used).unwrap_or(rest));
         }

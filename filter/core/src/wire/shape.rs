@@ -13,6 +13,8 @@ pub enum Json<'a> {
         head: &'a [u8],
         len: usize,
     },
+    /// A string has ended that was handed over [in pieces](Shape::reads_text).
+    TextEnd,
     /// An array begins. Its elements follow, each as if it stood in the array's place.
     List,
     /// An object begins.
@@ -59,7 +61,7 @@ impl<'a> Value<'a> {
     /// Where it lies, unless it is an object or an array.
     pub fn scalar_span(&self) -> Option<Range<usize>> {
         match self.json {
-            Json::List | Json::Open | Json::Close { .. } => None,
+            Json::TextEnd | Json::List | Json::Open | Json::Close { .. } => None,
             _ => Some(self.span.clone()),
         }
     }
@@ -130,7 +132,7 @@ impl<T> Shape<T> {
     }
 
     /// Hands a string in this place to `on_text` in pieces, as it is written and with its closing
-    /// quote. That is as fast as skipping it. The handler does not see the string.
+    /// quote. That is as fast as skipping it. The handler sees only where the string ends.
     pub const fn reads_text(self, on_text: fn(&mut T, &[u8])) -> Self {
         Self { on_text: Some(on_text), ..self }
     }

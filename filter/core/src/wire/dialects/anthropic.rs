@@ -4,7 +4,7 @@ use super::{CapRules, Spec, chat};
 use crate::wire::errors::{ERROR, Failure};
 use crate::wire::event::{ENVELOPE, Event, Quiet, Step, count};
 use crate::wire::operation::Route;
-use crate::wire::request::{REQUEST, RequestFields};
+use crate::wire::request::{CONTINUABLE, RequestFields};
 use crate::wire::shape::{Shape, Value, ignored, leaf, object};
 use crate::wire::usage::Count;
 
@@ -16,7 +16,7 @@ pub static SPEC: Spec = Spec {
         Route::with_model("/anthropic/models/", ":rawPredict", None),
     ],
     request: &object(&[("max_tokens", &leaf(RequestFields::cap::<0>))])
-        .and(&REQUEST)
+        .and(&CONTINUABLE)
         .on(RequestFields::body),
     cap: CapRules::named("max_tokens"),
     event: &EVENT,

@@ -4,7 +4,7 @@ use super::{CapRules, Spec};
 use crate::wire::errors::{ERROR, Failure};
 use crate::wire::event::{ENVELOPE, Event, Quiet, count};
 use crate::wire::operation::Route;
-use crate::wire::request::{REQUEST, RequestFields};
+use crate::wire::request::{CONTINUABLE, RequestFields};
 use crate::wire::shape::{Json, Shape, Value, ignored, leaf, object};
 
 pub static SPEC: Spec = Spec {
@@ -18,7 +18,7 @@ pub static SPEC: Spec = Spec {
         // llama.cpp's own name, which overrides the others there.
         ("n_predict", &leaf(RequestFields::cap::<2>)),
     ])
-    .and(&REQUEST)
+    .and(&CONTINUABLE)
     .on(RequestFields::body),
     model_in_body: true,
     streams_by_default: false,

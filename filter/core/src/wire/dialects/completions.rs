@@ -2,7 +2,7 @@
 
 use super::{CapRules, Spec, chat};
 use crate::wire::operation::Route;
-use crate::wire::request::{REQUEST, RequestFields};
+use crate::wire::request::{CONTINUABLE, RequestFields};
 use crate::wire::shape::{leaf, object};
 
 pub static SPEC: Spec = Spec {
@@ -16,7 +16,7 @@ pub static SPEC: Spec = Spec {
         ("max_tokens", &leaf(RequestFields::cap::<0>)),
         ("n_predict", &leaf(RequestFields::cap::<2>)),
     ])
-    .and(&REQUEST)
+    .and(&CONTINUABLE)
     .on(RequestFields::body),
     ..chat::SPEC
 };

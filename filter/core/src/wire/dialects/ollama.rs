@@ -4,7 +4,7 @@ use super::{CapRules, Spec, chat};
 use crate::wire::errors::{ERROR, Failure};
 use crate::wire::event::{ENVELOPE, Event, Quiet, count};
 use crate::wire::operation::Route;
-use crate::wire::request::{REQUEST, RequestFields};
+use crate::wire::request::{CONTINUABLE, RequestFields, SAMPLING};
 use crate::wire::shape::{Shape, Value, ignored, leaf, object};
 
 pub static SPEC: Spec = Spec {
@@ -15,12 +15,14 @@ pub static SPEC: Spec = Spec {
     request: &object(&[
         (
             "options",
-            &object(&[("num_predict", &leaf(RequestFields::cap::<0>))]).on(RequestFields::options),
+            &object(&[("num_predict", &leaf(RequestFields::cap::<0>))])
+                .and(&SAMPLING)
+                .on(RequestFields::options),
         ),
         // A call that only loads or unloads a model has this in place of a prompt.
         ("keep_alive", &ignored().when_present(RequestFields::prompt)),
     ])
-    .and(&REQUEST)
+    .and(&CONTINUABLE)
     .on(RequestFields::body),
     streams_by_default: true,
     cap: CapRules {

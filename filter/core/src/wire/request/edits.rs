@@ -34,6 +34,10 @@ pub fn apply_edits(body: &[u8], edits: &[Edit]) -> Vec<u8> {
     edited
 }
 
+pub fn sort_edits(edits: &mut [Edit]) {
+    edits.sort_unstable_by_key(|edit| edit.range.start);
+}
+
 /// An object to which members can be added. They go first, so that a long prompt need not move.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Object {
@@ -151,6 +155,26 @@ impl Editor<'_> {
         }
     }
 
+    /// Takes `written` tokens off the least that the request asks for, and keeps that within `cap`.
+    pub fn lower_min_tokens(&mut self, written: u64, cap: Option<u64>) {
+        if let Some(limit @ Limit { tokens: Some(tokens), .. }) = &self.places.min_tokens {
+            self.edits.retain(|edit| edit.range != limit.span);
+            self.set(limit, tokens.saturating_sub(written).min(cap.unwrap_or(u64::MAX)));
+        }
+    }
+
+    /// Sets a member of the body, whose value lies at `place` if it is there already.
+    pub fn set_flag(&mut self, name: &str, place: Option<Range<usize>>, value: &str) {
+        match place {
+            Some(range) => self.edits.push(Edit { range, text: value.into() }),
+            None => self.new_members.push(format!("\"{name}\":{value}")),
+        }
+    }
+
+    pub fn insert(&mut self, at: usize, text: String) {
+        self.edits.push(Edit { range: at..at, text });
+    }
+
     /// Says whether it has changed anything.
     fn write_cap(&mut self, rules: &CapRules, max: u64) -> bool {
         // Where no cap is given the server's default holds, and a higher cap would lift it.
@@ -209,7 +233,7 @@ impl Editor<'_> {
         if !self.new_members.is_empty() {
             self.edits.extend(self.places.body.insert(&self.new_members.join(",")));
         }
-        self.edits.sort_unstable_by_key(|edit| edit.range.start);
+        sort_edits(&mut self.edits);
         self.edits
     }
 }

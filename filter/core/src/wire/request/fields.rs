@@ -2,6 +2,7 @@
 
 use super::edits::{Limit, Places};
 use super::prompt::PromptReader;
+use super::terms::Terms;
 use crate::wire::shape::{Json, Shape, Sink, Value, ignored, leaf, object};
 use crate::wire::state::{self, StateId, StateIds};
 
@@ -36,6 +37,7 @@ pub struct RequestFields {
     /// The id of the message that is being read, and whether it only stands for a stored item.
     item: (Option<StateId>, bool),
     is_background: bool,
+    terms: Terms,
 }
 
 impl Sink for RequestFields {
@@ -56,6 +58,10 @@ impl RequestFields {
 
     pub fn places(&self) -> &Places {
         &self.places
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
     }
 
     pub fn estimate_tokens(&self, body_len: usize) -> u64 {
@@ -133,6 +139,12 @@ impl RequestFields {
 
     pub fn prompt(&mut self) {
         self.has_prompt = true;
+    }
+
+    /// For a key that only a continuation needs. It is as foreign as one that has no shape.
+    pub fn term(&mut self, value: &Value<'_>) -> &mut Terms {
+        self.has_other_keys |= value.json != Json::Null;
+        &mut self.terms
     }
 
     /// A key that other services have too, and that is no sign of an LLM call.
@@ -278,6 +290,22 @@ static REASONING: Shape<RequestFields> = object(&[
 
 pub static PLAIN_PROMPT: Shape<RequestFields> =
     ignored().reads_text(RequestFields::text).when_present(RequestFields::prompt);
+
+/// A prompt to which an answer's text can be added.
+pub static OPEN_PROMPT: Shape<RequestFields> = ignored()
+    .on(|fields: &mut RequestFields, value| fields.terms.prompt(value))
+    .reads_text(RequestFields::text)
+    .when_present(RequestFields::prompt);
+
+/// Messages to which another can be added.
+pub static OPEN_MESSAGES: Shape<RequestFields> = object(&[])
+    .and(&PROMPT)
+    .on(|fields, value| {
+        fields.terms.message(value, fields.prompt.in_reply());
+        fields.message(value);
+    })
+    .reads_text(RequestFields::text)
+    .when_present(RequestFields::prompt);
 
 static SYSTEM: Shape<RequestFields> = object(&[("text", &SYSTEM), ("parts", &SYSTEM)])
     .only()

@@ -2,12 +2,16 @@
 
 mod edits;
 mod fields;
+mod prefill;
 mod prompt;
+mod terms;
 
-pub use edits::{Edit, apply_edits};
+pub use edits::{Edit, apply_edits, sort_edits};
 pub use fields::{PLAIN_PROMPT, REQUEST, RequestFields, THINKING};
+pub use prefill::Prefill;
+pub use terms::{CONTINUABLE, Input, SAMPLING, Terms};
 
-use self::edits::Places;
+use self::edits::{Editor, Places};
 use self::prompt::PromptKeys;
 use super::dialects::Api;
 use super::json::Scanner;
@@ -73,7 +77,11 @@ impl RequestScanner {
             refers_to: if spec.keeps_state { fields.refers_to() } else { StateIds::default() },
             editable: may_edit.then(|| {
                 let model = fields.model_name().map(Into::into);
-                Box::new(Editable { model, places: fields.places().clone() })
+                Box::new(Editable {
+                    model,
+                    places: fields.places().clone(),
+                    terms: fields.terms().clone(),
+                })
             }),
         }
     }
@@ -117,6 +125,7 @@ pub struct RequestFacts {
 struct Editable {
     model: Option<String>,
     places: Places,
+    terms: Terms,
 }
 
 impl RequestFacts {
@@ -180,6 +189,50 @@ impl RequestFacts {
         cap_field: Option<&str>,
     ) -> Vec<Edit> {
         let Some(body) = &self.editable else { return Vec::new() };
+        self.editor(body, model, max_output_tokens, cap_field).into_edits()
+    }
+
+    /// The same for a request that takes up a broken answer. It also gets the text so far, and
+    /// its limits are lowered by that text's tokens.
+    pub(super) fn edits_to_continue(
+        &self,
+        model: Option<&str>,
+        rule_cap: Option<u64>,
+        cap_field: Option<&str>,
+        prefill: &Prefill<'_>,
+    ) -> Vec<Edit> {
+        let Some(body) = &self.editable else { return Vec::new() };
+        let caps = [self.output_cap, rule_cap, prefill.default_cap];
+        let cap = caps.into_iter().flatten().min();
+        let left = cap.map(|cap| cap.saturating_sub(prefill.tokens).max(1));
+        let mut editor = self.editor(body, model, left, rule_cap.and(cap_field));
+        editor.lower_min_tokens(prefill.tokens, left);
+        prefill.add_to(&mut editor, &body.terms);
+        editor.into_edits()
+    }
+
+    pub(super) fn dialect(&self) -> Api {
+        self.dialect
+    }
+
+    /// Nothing for a body that cannot be edited.
+    pub(super) fn terms(&self) -> Option<&Terms> {
+        self.editable.as_ref().map(|body| &body.terms)
+    }
+
+    /// The cap that servers apply because the body does not mention one.
+    pub(super) fn default_cap(&self) -> Option<u64> {
+        let mentions_cap = self.editable.as_ref()?.places.caps.iter().any(Option::is_some);
+        if mentions_cap { None } else { self.dialect.spec().cap.default }
+    }
+
+    fn editor<'a>(
+        &self,
+        body: &'a Editable,
+        model: Option<&str>,
+        max_output_tokens: Option<u64>,
+        cap_field: Option<&str>,
+    ) -> Editor<'a> {
         let mut editor = body.places.editor();
         if let Some(model) = model.filter(|model| body.model.as_deref() != Some(model)) {
             editor.set_model(model, self.needs_model);
@@ -191,7 +244,7 @@ impl RequestFacts {
                 cap_field.filter(|_| self.dialect == Api::Chat),
             );
         }
-        editor.into_edits()
+        editor
     }
 
     /// Whether [`edits`](Self::edits) would put `cap` on a request that has no limit of its own.

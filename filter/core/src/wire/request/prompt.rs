@@ -117,6 +117,10 @@ impl PromptReader {
         self.in_reply = matches!(role, b"assistant" | b"model");
     }
 
+    pub fn in_reply(&self) -> bool {
+        self.in_reply
+    }
+
     pub fn end_message(&mut self) {
         if core::mem::take(&mut self.in_reply) {
             self.opening.get_or_insert(self.mark_before_message);
