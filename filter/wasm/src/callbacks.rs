@@ -57,7 +57,11 @@ impl RootContext for SdkRoot {
 
 struct SdkHttp(Http<Envoy>);
 
-impl Context for SdkHttp {}
+impl Context for SdkHttp {
+    fn on_http_call_response(&mut self, token: u32, _: usize, _: usize, _: usize) {
+        self.0.end_callout(token);
+    }
+}
 
 impl HttpContext for SdkHttp {
     fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {

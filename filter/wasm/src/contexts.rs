@@ -5,8 +5,10 @@ use core::cell::RefCell;
 use std::rc::Rc;
 
 use tokenclock_core::config::Config;
+use tokenclock_core::names::root_id;
 
-use crate::host::{Flow, Host, Piece};
+use crate::host::{Flow, Host, Piece, Property};
+use crate::relay::Line;
 use crate::worker::{Jobs, Role, Worker};
 
 /// Empty until a configuration is accepted.
@@ -25,17 +27,23 @@ pub struct Root<H: Host> {
     host: H,
     id: u32,
     jobs: Jobs<H>,
+    /// It says if this is one of the relay's two other parts, which have no worker.
+    root_id: String,
     worker: WorkerHandle<H>,
 }
 
 impl<H: Host> Root<H> {
     /// All root contexts of a VM must be given the same `jobs`.
     pub fn new(host: H, id: u32, jobs: Jobs<H>) -> Self {
-        Self { host, id, jobs, worker: WorkerHandle(None) }
+        Self { host, id, jobs, root_id: String::new(), worker: WorkerHandle(None) }
     }
 
     /// Says whether the configuration is accepted.
     pub fn configure(&mut self) -> bool {
+        self.root_id = self.host.text_property(Property::RootId);
+        if [root_id::WRITER, root_id::HOLDER].contains(&self.root_id.as_str()) {
+            return true;
+        }
         match Config::parse(&self.host.configuration()) {
             Ok(config) => {
                 let worker = Worker::start(self.host.clone(), self.id, config, self.jobs.clone());
@@ -54,11 +62,16 @@ impl<H: Host> Root<H> {
     }
 
     pub fn queue_ready(&self, queue: u32) {
-        self.jobs.take_message(queue);
+        self.jobs.take_message(self.id, queue);
     }
 
     pub fn new_stream(&self, id: u32) -> Http<H> {
-        Http { id, worker: self.worker.clone(), role: Role::Passing }
+        let part = match self.root_id.as_str() {
+            root_id::WRITER => Part::Writer(self.jobs.clone(), self.id, None),
+            root_id::HOLDER => Part::Holder(self.jobs.clone(), None),
+            _ => Part::Filter(self.worker.clone(), Role::Passing),
+        };
+        Http { id, part }
     }
 
     pub fn retire(&self) {
@@ -74,16 +87,29 @@ impl<H: Host> Drop for Root<H> {
 
 pub struct Http<H: Host> {
     id: u32,
-    worker: WorkerHandle<H>,
-    role: Role,
+    part: Part<H>,
+}
+
+enum Part<H: Host> {
+    Filter(WorkerHandle<H>, Role),
+    /// With its root context, and its line once it has one.
+    Writer(Jobs<H>, u32, Option<Line>),
+    Holder(Jobs<H>, Option<Line>),
 }
 
 impl<H: Host> Http<H> {
     pub fn request_headers(&mut self, end: bool) -> Flow {
-        let opened = self.worker.with(|worker| worker.open(self.id, end));
-        let (role, flow) = opened.unwrap_or((Role::Passing, Flow::Continue));
-        self.role = role;
-        flow
+        match &mut self.part {
+            Part::Filter(worker, role) => {
+                let opened = worker.with(|worker| worker.open(self.id, end));
+                let flow;
+                (*role, flow) = opened.unwrap_or((Role::Passing, Flow::Continue));
+                return flow;
+            }
+            Part::Writer(jobs, root, line) => *line = jobs.open_line(*root, self.id),
+            Part::Holder(jobs, line) => *line = jobs.lines().hold(jobs.host(), self.id),
+        }
+        Flow::Continue
     }
 
     pub fn request_body(&self, piece: Piece) -> Flow {
@@ -91,26 +117,46 @@ impl<H: Host> Http<H> {
     }
 
     pub fn response_headers(&self, end: bool) -> Flow {
-        if self.role == Role::Passing {
-            self.worker.with(|worker| worker.strip_retry_mark());
+        if let Part::Filter(worker, Role::Passing) = &self.part {
+            worker.with(|worker| worker.strip_retry_mark());
         }
         self.if_guarded(|worker| worker.response_headers(self.id, end))
     }
 
     pub fn response_body(&self, piece: Piece) -> Flow {
-        self.if_guarded(|worker| worker.response_body(self.id, piece))
+        match &self.part {
+            Part::Writer(jobs, root, Some(line)) => {
+                let flow = line.writer_body(jobs.host(), piece);
+                jobs.tend(*root, line);
+                flow
+            }
+            Part::Holder(_, Some(line)) if piece == Piece::Trailers => line.holder_trailers(),
+            _ => self.if_guarded(|worker| worker.response_body(self.id, piece)),
+        }
+    }
+
+    pub fn end_callout(&self, token: u32) {
+        if let Part::Filter(worker, Role::Guarded) = &self.part {
+            worker.with(|worker| worker.end_callout(self.id, token));
+        }
     }
 
     pub fn close(&mut self) {
-        if core::mem::replace(&mut self.role, Role::Passing) == Role::Guarded {
-            self.worker.with(|worker| worker.close(self.id));
+        match &mut self.part {
+            Part::Filter(worker, role) => {
+                if core::mem::replace(role, Role::Passing) == Role::Guarded {
+                    worker.with(|worker| worker.close(self.id));
+                }
+            }
+            Part::Writer(jobs, _, line) => _ = line.take().inspect(|line| jobs.lines().close(line)),
+            Part::Holder(..) => {}
         }
     }
 
     fn if_guarded(&self, callback: impl FnOnce(&mut Worker<H>) -> Flow) -> Flow {
-        match self.role {
-            Role::Guarded => self.worker.with(callback).unwrap_or(Flow::Continue),
-            Role::Passing | Role::Answered | Role::Claimed => Flow::Continue,
+        match &self.part {
+            Part::Filter(worker, Role::Guarded) => worker.with(callback).unwrap_or(Flow::Continue),
+            _ => Flow::Continue,
         }
     }
 }

@@ -28,9 +28,10 @@ impl<H: Host, T> Deferred<H, T> {
     }
 
     /// Envoy's current context must be `root` or one of its streams.
-    pub fn post(&self, root: u32, work: T) {
+    /// The work is dropped if the root context `owner` goes first.
+    pub fn post(&self, root: u32, owner: u32, work: T) {
         self.with(|pending| {
-            pending.work.push_back((root, work));
+            pending.work.push_back((owner, work));
             pending.send_message(root)
         });
     }
@@ -70,7 +71,7 @@ impl<H: Host, T> Deferred<H, T> {
 
 struct Pending<H, T> {
     host: H,
-    /// Each piece with the root context that posted it.
+    /// Each piece with the root context that owns it.
     work: VecDeque<(u32, T)>,
     /// Queues cannot be deleted, so a VM has one, whatever the number of reloads.
     name: Option<String>,

@@ -11,13 +11,15 @@ use tokenclock_core::client::{Change, strip_mark};
 use tokenclock_core::config::Config;
 use tokenclock_core::guard::{Guard, models_reply, status_reply};
 use tokenclock_core::names::header;
+use tokenclock_core::relay::longest_silence;
 use tokenclock_core::time::Instant;
 
 use crate::bell::Listeners;
 use crate::claim;
 use crate::deferred::Deferred;
 use crate::host::{Flow, Host, Piece, Property, Side};
-use crate::stream::{Env, Followup, HeaderPauseSupport, Step, Stream, Task};
+use crate::relay::{Line, Lines};
+use crate::stream::{Env, Followup, HeaderPauseSupport, Link, Step, Stream, Task, unread_reply};
 
 /// Envoy runs a tick's replies inside one another, and some hundreds overflow the VM's stack.
 const MOST_ACTIONS: usize = 64;
@@ -36,7 +38,7 @@ const SOON: Duration = Duration::from_millis(1);
 pub enum Role {
     /// Not an LLM call.
     Passing,
-    /// A request for the status path or the list of models.
+    /// A request for the status path or the list of models, or an attempt that is no longer wanted.
     Answered,
     Guarded,
     /// An earlier copy of the filter guards it.
@@ -48,44 +50,83 @@ pub enum Role {
 pub struct Jobs<H> {
     deferred: Deferred<H, Job<H>>,
     workers: Listeners<RefCell<Worker<H>>>,
+    host: H,
+    lines: Lines,
 }
 
 impl<H: Host> Jobs<H> {
     pub fn new(host: H) -> Self {
-        Self { deferred: Deferred::new(host), workers: Listeners::new() }
+        Self {
+            deferred: Deferred::new(host.clone()),
+            workers: Listeners::new(),
+            host,
+            lines: Lines::default(),
+        }
     }
 
     /// A message has come: for a deferred task, or else from another VM that has freed a slot.
-    pub fn take_message(&self, queue: u32) {
+    pub fn take_message(&self, root: u32, queue: u32) {
         match self.deferred.take_next(queue) {
-            Some(job) => job.run(),
-            None => {
-                let workers = self.workers.all();
-                workers.iter().flat_map(|it| it.try_borrow_mut()).for_each(|mut it| it.hear_bell());
+            Some(Job::Task { worker, stream, task }) => {
+                if let Some(worker) = worker.upgrade()
+                    && let Ok(mut worker) = worker.try_borrow_mut()
+                {
+                    worker.visit(stream, |stream, env| stream.run_task(env, task));
+                }
             }
+            Some(Job::Errand(line)) => {
+                line.run_errand(&self.host, &mut |id| {
+                    self.each_worker(|it| _ = it.visit(id, Stream::cancel))
+                });
+                self.host.enter(root);
+                self.tend(root, &line);
+            }
+            None => self.each_worker(Worker::hear_bell),
         }
     }
 
     pub fn forget_root(&self, root: u32) {
         self.deferred.forget_root(root);
     }
-}
 
-/// A stream's deferred task.
-struct Job<H> {
-    worker: Weak<RefCell<Worker<H>>>,
-    stream: u32,
-    task: Task,
-}
+    pub fn host(&self) -> &H {
+        &self.host
+    }
 
-impl<H: Host> Job<H> {
-    fn run(self) {
-        if let Some(worker) = self.worker.upgrade()
-            && let Ok(mut worker) = worker.try_borrow_mut()
-        {
-            worker.visit(self.stream, |stream, env| stream.run_task(env, self.task));
+    pub fn lines(&self) -> &Lines {
+        &self.lines
+    }
+
+    /// Sees to it that a line's work gets done. The current context must be `root` or one of its streams.
+    pub fn tend(&self, root: u32, line: &Line) {
+        if let Some(owner) = line.ask_for_errand() {
+            self.deferred.post(root, owner, Job::Errand(line.clone()));
         }
     }
+
+    /// For the writer, which has no configuration of its own: gives a request that may be a call a line.
+    pub fn open_line(&self, root: u32, id: u32) -> Option<Line> {
+        let block = self.host.headers(Side::Request);
+        let headers = block.parse();
+        let mut silence = None;
+        self.each_worker(|it| silence = longest_silence(&it.env.guard.config, &headers));
+        let may_be_call = silence.is_some() || headers.text(":method") == Some("POST");
+        may_be_call.then(|| self.lines.open(&self.host, root, id, silence))
+    }
+
+    /// The latest comes last.
+    fn each_worker(&self, mut work: impl FnMut(&mut Worker<H>)) {
+        self.workers
+            .all()
+            .iter()
+            .flat_map(|it| it.try_borrow_mut())
+            .for_each(|mut it| work(&mut it));
+    }
+}
+
+enum Job<H> {
+    Task { worker: Weak<RefCell<Worker<H>>>, stream: u32, task: Task },
+    Errand(Line),
 }
 
 pub struct Worker<H> {
@@ -93,6 +134,7 @@ pub struct Worker<H> {
     this: Weak<RefCell<Self>>,
     env: Env<H>,
     streams: HashMap<u32, Box<Stream>>,
+    carriers: HashMap<u32, Line>,
     jobs: Jobs<H>,
     /// Streams that asked for [`Followup::WatchUpload`].
     watched: VecDeque<u32>,
@@ -123,6 +165,7 @@ impl<H: Host> Worker<H> {
                 this: this.clone(),
                 env: Env { host, guard, now, header_pause: HeaderPauseSupport::Unknown },
                 streams: HashMap::new(),
+                carriers: HashMap::new(),
                 jobs,
                 watched: VecDeque::new(),
                 revisits: VecDeque::new(),
@@ -144,7 +187,7 @@ impl<H: Host> Worker<H> {
         }
         let block = env.host.headers(Side::Request);
         let headers = block.parse();
-        for name in [header::BACKEND, header::REPLICA] {
+        for name in [header::BACKEND, header::REPLICA, header::RELAY] {
             if headers.get(name).is_some() {
                 env.host.change_header(Side::Request, &Change::Remove(name));
             }
@@ -154,7 +197,13 @@ impl<H: Host> Worker<H> {
             env.host.send_reply(&reply);
             return (Role::Answered, Flow::Pause);
         }
-        let Some(stream) = Stream::open(env, id, &headers, end) else {
+        let link = Link::of(&headers, &self.jobs.lines);
+        let is_attempt = link.as_ref().is_none_or(Link::is_attempt);
+        let Some(stream) = link.and_then(|link| Stream::open(env, id, link, &headers, end)) else {
+            if is_attempt {
+                env.host.send_reply(&unread_reply(410));
+                return (Role::Answered, Flow::Pause);
+            }
             let changes = route_by_state(&mut env.guard, env.now, &headers);
             env.host.change_headers(Side::Request, &changes);
             return (Role::Passing, Flow::Continue);
@@ -175,11 +224,21 @@ impl<H: Host> Worker<H> {
     }
 
     pub fn response_headers(&mut self, id: u32, end: bool) -> Flow {
+        self.carriers.get(&id).inspect(|line| line.carrier_headers(&self.env.host));
         self.on_stream(id, |stream, env| stream.response_headers(env, end).into())
     }
 
     pub fn response_body(&mut self, id: u32, piece: Piece) -> Flow {
+        self.carriers.get(&id).inspect(|line| line.carrier_body(&self.env.host));
         self.on_stream(id, |stream, env| stream.response_body(env, piece))
+    }
+
+    /// A callout that this carrier has made has ended.
+    pub fn end_callout(&mut self, id: u32, token: u32) {
+        if let Some(line) = self.carriers.get(&id) {
+            line.end_callout(token);
+            self.jobs.tend(self.root, line);
+        }
     }
 
     /// For a response that is not guarded: no backend may ask the front hop for a retry.
@@ -196,8 +255,14 @@ impl<H: Host> Worker<H> {
     pub fn close(&mut self, id: u32) {
         if let Some(stream) = self.streams.remove(&id) {
             self.read_clock();
+            let line = stream.line().cloned();
             stream.close(&mut self.env);
             self.tick_in_time();
+            line.inspect(|line| self.jobs.tend(self.root, line));
+        } else if let Some(line) = self.carriers.remove(&id) {
+            line.shut();
+            line.relay().inspect(|relay| relay.close(&mut self.env.guard));
+            self.jobs.tend(self.root, &line);
         }
     }
 
@@ -247,7 +312,15 @@ impl<H: Host> Worker<H> {
         self.read_clock();
         let Some(stream) = self.streams.get_mut(&id) else { return Flow::Continue };
         let step = callback(stream, &mut self.env);
-        self.finish_callback(id, step)
+        let line = stream.line().cloned();
+        let flow = self.finish_callback(id, step);
+        if let Some(line) = line {
+            line.flush(&self.env.host);
+            if line.needs_errand() && self.env.host.enter(id) {
+                self.jobs.tend(self.root, &line);
+            }
+        }
+        flow
     }
 
     fn finish_callback(&mut self, id: u32, step: Step) -> Flow {
@@ -271,9 +344,14 @@ impl<H: Host> Worker<H> {
             Followup::LookAgain => self.revisits.push_back((self.env.now + LOOK_AGAIN, stream)),
             Followup::Defer(tasks) => {
                 for &task in tasks.in_order() {
-                    self.jobs
-                        .deferred
-                        .post(self.root, Job { worker: self.this.clone(), stream, task });
+                    let job = Job::Task { worker: self.this.clone(), stream, task };
+                    self.jobs.deferred.post(self.root, self.root, job);
+                }
+            }
+            Followup::Carry => {
+                if let Some(line) = self.streams.remove(&stream).and_then(|it| it.into_carrier()) {
+                    self.jobs.tend(self.root, &line);
+                    self.carriers.insert(stream, line);
                 }
             }
         }
@@ -317,6 +395,13 @@ impl<H: Host> Worker<H> {
                 self.follow_up(id, followup);
                 *actions_left -= 1;
             }
+            let line = match self.streams.get(&id) {
+                Some(stream) => stream.line().cloned(),
+                None => self.jobs.lines.get(id).inspect(|line| {
+                    line.relay().inspect(|relay| relay.wake(&mut self.env.guard, self.env.now));
+                }),
+            };
+            line.inspect(|line| self.jobs.tend(self.root, line));
         }
     }
 

@@ -139,7 +139,8 @@ impl Answer {
             expects: Expectations {
                 tool_calls: request.offers_tools(),
                 reasoning: request.may_reason_unseen(),
-                buffered_bytes: buffer_limit.map_or(u64::MAX, |it| it.max(FEWEST_BUFFERED_BYTES) as u64),
+                buffered_bytes: buffer_limit
+                    .map_or(u64::MAX, |it| it.max(FEWEST_BUFFERED_BYTES) as u64),
             },
             must_keep_length: head.has_length && reader.is_undecided(),
             bytes: 0,

@@ -248,7 +248,9 @@ impl Exchange {
                 let fault = self.fail_by_status(env)?;
                 Some(self.reply(env, &fault))
             }
-            Hold::Bytes(room) if self.is_relayed() || self.hold_due(env).is_none_or(|due| env.now < due) => {
+            Hold::Bytes(room)
+                if self.is_relayed() || self.hold_due(env).is_none_or(|due| env.now < due) =>
+            {
                 self.client.hold(room);
                 None
             }
@@ -525,7 +527,8 @@ impl Exchange {
     }
 
     fn retry_terms(&self, gate: Gate, fault: &Fault, allowance: Option<&Allowance>) -> Terms {
-        let (committed, payment) = match gate.is_open() || fault.outcome() == Outcome::TotalTimeout {
+        let (committed, payment) = match gate.is_open() || fault.outcome() == Outcome::TotalTimeout
+        {
             true => (self.client.is_committed(), Payment::FromBudget),
             // Observing commits at once, where enforcing would have held until the first token.
             false => (self.attempt.answer().is_some_and(Answer::has_first_token), Payment::Waived),
@@ -601,7 +604,11 @@ impl Exchange {
         if let (Some(leg), None) = (&self.leg, self.attempt.outcome()) {
             // It has reached no backend.
             self.history.catch_up(leg.history());
-            self.tell_relay(env, fault, if leg.has_rival() { Sequel::Rival } else { Sequel::Nothing });
+            self.tell_relay(
+                env,
+                fault,
+                if leg.has_rival() { Sequel::Rival } else { Sequel::Nothing },
+            );
         }
         self.end(env, fault.outcome());
         let (dialect, labels) = (env.request.head().endpoint.dialect, self.labels(env));

@@ -49,9 +49,9 @@ pub fn due(cx: &Context<'_>, attempt: &Attempt) -> Option<Instant> {
 }
 
 fn is_probe(attempt: &Attempt) -> bool {
-    attempt
-        .placement()
-        .is_some_and(|it| it.reason.choice == Choice::Probe || it.seat.choice == ReplicaChoice::Probe)
+    attempt.placement().is_some_and(|it| {
+        it.reason.choice == Choice::Probe || it.seat.choice == ReplicaChoice::Probe
+    })
 }
 
 /// The history from which a hedge starts now; or when to ask again. Probes are rare, and their

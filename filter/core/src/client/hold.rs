@@ -21,7 +21,12 @@ const LONGEST_ERROR: u64 = 4096;
 
 /// When the response must be let go, in a call that arrived at `since`. `None` if it can wait for
 /// the attempt's own deadline. The relay gives nothing up by letting headers go.
-pub fn due(request: &Request, since: Instant, answer: &Answer, is_relayed: bool) -> Option<Instant> {
+pub fn due(
+    request: &Request,
+    since: Instant,
+    answer: &Answer,
+    is_relayed: bool,
+) -> Option<Instant> {
     let (times, limits) = (answer.times(), &request.rule().deadlines);
     if answer.has_error_status() {
         return Some(times.headers + ERROR_BODY);

@@ -69,20 +69,20 @@ pub(crate) fn header_changes(
     advice: Option<Advice>,
     may_add_event: bool,
 ) -> Vec<Change> {
-        let mut changes = Vec::with_capacity(4);
-        if let Some(advice) = advice {
-            let (name, value) = advice.header();
-            changes.push(Change::Set(name, value));
-            changes.extend(advice.status().map(|it| Change::Set(":status", it.to_string())));
-        }
-        // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
-        for (name, value) in labels.headers() {
-            let adds = !answer.head().has_our_labels || name == "server-timing";
-            changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
-        }
-        if may_add_event && answer.head().has_length {
-            changes.push(Change::Remove("content-length"));
-        }
+    let mut changes = Vec::with_capacity(4);
+    if let Some(advice) = advice {
+        let (name, value) = advice.header();
+        changes.push(Change::Set(name, value));
+        changes.extend(advice.status().map(|it| Change::Set(":status", it.to_string())));
+    }
+    // To replace a header, Envoy builds an index of them all, and keeps it while the stream lasts.
+    for (name, value) in labels.headers() {
+        let adds = !answer.head().has_our_labels || name == "server-timing";
+        changes.push(if adds { Change::Add(name, value) } else { Change::Set(name, value) });
+    }
+    if may_add_event && answer.head().has_length {
+        changes.push(Change::Remove("content-length"));
+    }
     changes
 }
 

@@ -29,7 +29,8 @@ fn size_band(input_tokens: u64) -> u32 {
 
 impl FirstTokens {
     pub fn add(&mut self, backend: BackendId, input_tokens: u64, wait: Duration) {
-        let (size, micros) = (size_band(input_tokens), wait.as_micros().min(u32::MAX.into()) as u32);
+        let (size, micros) =
+            (size_band(input_tokens), wait.as_micros().min(u32::MAX.into()) as u32);
         match self.0.iter_mut().find(|it| (it.backend, it.size) == (backend, size)) {
             Some(Band { waits, .. }) => {
                 if waits.len() == KEPT {

@@ -38,7 +38,9 @@ enum Stage {
     /// The client gets the backend's own word of its fault, as it is.
     Trailing,
     /// Nothing more of it is wanted.
-    Dropped { is_followed: bool },
+    Dropped {
+        is_followed: bool,
+    },
 }
 
 pub struct Leg {
@@ -143,7 +145,8 @@ impl Leg {
         backend: &Backend,
         rule_cap: Option<u64>,
     ) -> Option<Vec<Edit>> {
-        let (method, edits) = self.relay.with(|it| it.splice.resume(request, backend, rule_cap))??;
+        let (method, edits) =
+            self.relay.with(|it| it.splice.resume(request, backend, rule_cap))??;
         self.method = Some(method);
         Some(edits)
     }
@@ -231,7 +234,8 @@ impl Leg {
         head.change(changes);
         self.relay.clone().with(|parts| {
             let starts_anew = self.kind == Kind::Continuation && self.method.is_none();
-            if starts_anew || (parts.outlet.is_open() && !(has_events && parts.outlet.takes(&head))) {
+            if starts_anew || (parts.outlet.is_open() && !(has_events && parts.outlet.takes(&head)))
+            {
                 self.fault = Some(Fault::Upstream(Cause::Diverged));
                 return;
             }

@@ -21,12 +21,19 @@ use std::rc::Rc;
 use self::attempts::Attempts;
 use self::outlet::Outlet;
 use self::splice::Splice;
-use crate::client::error_event;
-use crate::guard::Guard;
 use crate::attempt::fault::Fault;
+use crate::client::error_event;
+use crate::config::Config;
+use crate::guard::Guard;
+use crate::headers::Headers;
 use crate::names::Cause;
-use crate::request::Request;
+use crate::request::{Request, head};
 use crate::time::Instant;
+
+/// The whole seconds for which the client of this request may hear nothing, if there is a limit.
+pub fn longest_silence(config: &Config, headers: &Headers) -> Option<u64> {
+    head::read(config, headers).and(config.longest_silence())
+}
 
 /// What the relay asks of the proxy about attempts, which it knows by their numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +57,7 @@ pub enum End {
 ///
 /// After any event of the relay or of one of its passes, the proxy carries out each
 /// [`next_order`](Self::next_order). It also sends the client, in this order, the
-/// [`head`](Self::take_head), the [`output`](Self::take_output) and the [`end`](Self::end).
+/// [`head`](Self::take_head), the [`output`](Self::take_output) and the [`end`](Self::take_end).
 #[derive(Clone)]
 pub struct Relay(Rc<RefCell<Parts>>);
 
@@ -77,9 +84,13 @@ impl Relay {
         relay
     }
 
-    /// Whether the proxy has anything to do.
-    pub fn has_work(&self) -> bool {
-        self.with(|it| it.attempts.has_orders() || it.outlet.has_work()).unwrap_or(false)
+    pub fn has_orders(&self) -> bool {
+        self.with(|it| it.attempts.has_orders()).unwrap_or(false)
+    }
+
+    /// Whether there is anything to send the client.
+    pub fn has_output(&self) -> bool {
+        self.with(|it| it.outlet.has_output()).unwrap_or(false)
     }
 
     pub fn next_order(&self) -> Option<Order> {

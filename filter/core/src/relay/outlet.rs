@@ -165,8 +165,7 @@ impl Outlet {
 
     /// Answers a client that has nothing yet.
     pub fn reply(&mut self, reply: &Reply) {
-        let mut head =
-            ResponseHead { status: reply.status, headers: Vec::new(), had_length: true };
+        let mut head = ResponseHead { status: reply.status, headers: Vec::new(), had_length: true };
         head.add("content-type", b"application/json");
         reply.headers.iter().for_each(|(name, value)| head.add(name, value.as_bytes()));
         self.open(self.last_write, head);
@@ -212,7 +211,7 @@ impl Outlet {
 
 /// What the proxy takes out.
 impl Outlet {
-    pub fn has_work(&self) -> bool {
+    pub fn has_output(&self) -> bool {
         self.head.is_some() || !self.output.is_empty() || self.end.is_some()
     }
 

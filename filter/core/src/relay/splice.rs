@@ -102,7 +102,11 @@ impl Splice {
                 (Err(reason), _) => lack = reason,
             }
         }
-        if methods == Methods::default() { Prospect::None(lack) } else { Prospect::Continue(methods) }
+        if methods == Methods::default() {
+            Prospect::None(lack)
+        } else {
+            Prospect::Continue(methods)
+        }
     }
 
     /// The bytes that a whole answer still lacks, if its stream has broken just before its end.

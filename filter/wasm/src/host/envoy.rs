@@ -60,6 +60,7 @@ impl Host for Envoy {
     fn property(&self, property: Property) -> Vec<u8> {
         raw::property(match property {
             Property::PluginName => "plugin_name",
+            Property::RootId => "plugin_root_id",
             Property::Cluster => "xds\0cluster_name",
             Property::ResponseDetails => "response\0code_details",
             Property::RequestSize => "request\0total_size",
@@ -80,6 +81,19 @@ impl Host for Envoy {
         HeaderBlock::new(raw::header_pairs(header_map(side)))
     }
 
+    fn request_header(&self, name: &str) -> Vec<u8> {
+        raw::header_value(MapType::HttpRequestHeaders, name)
+    }
+
+    fn add_response_header(&self, name: &str, value: &[u8]) {
+        raw::add_header(MapType::HttpResponseHeaders, name, value);
+    }
+
+    /// Envoy makes the map in order to remove from it.
+    fn add_empty_trailers(&self) {
+        raw::change_header(MapType::HttpResponseTrailers, &Change::Remove("none"));
+    }
+
     fn change_header(&self, side: Side, change: &Change) {
         raw::change_header(header_map(side), change);
     }
@@ -89,7 +103,11 @@ impl Host for Envoy {
     }
 
     fn replace_body(&self, side: Side, len: usize, with: &[u8]) -> bool {
-        raw::set_buffer(body(side), len, with)
+        raw::set_buffer(body(side), 0, len, with)
+    }
+
+    fn append_response_body(&self, bytes: &[u8]) -> bool {
+        raw::set_buffer(BufferType::HttpResponseBody, i32::MAX as usize, 0, bytes)
     }
 
     fn resume(&self, side: Side) {
@@ -103,6 +121,14 @@ impl Host for Envoy {
         let own = reply.headers.iter().map(|(name, value)| (*name, value.as_str()));
         let headers = own.chain([("content-type", "application/json")]).collect();
         _ = hostcalls::send_http_response(reply.status.into(), headers, Some(&reply.body));
+    }
+
+    fn send_status(&self, status: u16, body: &[u8]) {
+        _ = hostcalls::send_http_response(status.into(), Vec::new(), Some(body));
+    }
+
+    fn call_out(&self, cluster: &str, headers: Vec<(&str, &str)>, body: &[u8]) -> Option<u32> {
+        hostcalls::dispatch_http_call(cluster, headers, Some(body), Vec::new(), Duration::ZERO).ok()
     }
 
     fn reset(&self) {

@@ -52,6 +52,7 @@ impl Piece {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Property {
     PluginName,
+    RootId,
     /// The cluster of the route that Envoy has matched.
     Cluster,
     /// Envoy's words for where the response came from, or why the stream ended.
@@ -89,18 +90,29 @@ pub trait Host: Store + Sink + Clone + 'static {
     fn set_filter_state(&self, name: &str, value: &str);
 
     fn headers(&self, side: Side) -> HeaderBlock;
+    /// Empty if there is none.
+    fn request_header(&self, name: &str) -> Vec<u8>;
     /// Any change to a request's headers also makes Envoy match its route again.
     fn change_header(&self, side: Side, change: &Change);
+    fn add_response_header(&self, name: &str, value: &[u8]);
+    /// Only in the response's last body callback, which then is not the end.
+    fn add_empty_trailers(&self);
     fn read_body(&self, side: Side, start: usize, len: usize) -> Vec<u8>;
     /// Replaces the first `len` bytes of the body that Envoy shows, and says whether it could.
     fn replace_body(&self, side: Side, len: usize, with: &[u8]) -> bool;
+    fn append_response_body(&self, bytes: &[u8]) -> bool;
 
     /// Sends on what is paused, once the current callback has returned.
     fn resume(&self, side: Side);
     /// Answers the client with JSON, once the current callback has returned.
     fn send_reply(&self, reply: &Reply);
+    /// The same with any body, and with headers that are still to be added.
+    fn send_status(&self, status: u16, body: &[u8]);
     /// Resets the stream, once the current callback has returned.
     fn reset(&self);
+
+    /// Starts a request with no time limit. The current context hears of its end, by this token.
+    fn call_out(&self, cluster: &str, headers: Vec<(&str, &str)>, body: &[u8]) -> Option<u32>;
 
     /// From now on the queue's messages wake the current root context.
     fn register_queue(&self, name: &str) -> Option<u32>;

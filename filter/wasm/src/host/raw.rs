@@ -20,6 +20,13 @@ type Text = *const u8;
 #[allow(clashing_extern_declarations)]
 unsafe extern "C" {
     fn proxy_get_header_map_pairs(map: MapType, data: &mut *mut u8, len: &mut usize) -> u32;
+    fn proxy_get_header_map_value(
+        map: MapType,
+        name: Text,
+        n: usize,
+        data: &mut *mut u8,
+        len: &mut usize,
+    ) -> u32;
     fn proxy_replace_header_map_value(
         map: MapType,
         name: Text,
@@ -63,6 +70,20 @@ pub fn header_pairs(map: MapType) -> Vec<u8> {
     receive(|data, len| unsafe { proxy_get_header_map_pairs(map, data, len) })
 }
 
+pub fn header_value(map: MapType, name: &str) -> Vec<u8> {
+    // SAFETY: the host reads the name, and writes only to the two references.
+    receive(|data, len| unsafe {
+        proxy_get_header_map_value(map, name.as_ptr(), name.len(), data, len)
+    })
+}
+
+pub fn add_header(map: MapType, name: &str, value: &[u8]) {
+    // SAFETY: each pointer comes with the length of its slice, and the host only reads.
+    unsafe {
+        proxy_add_header_map_value(map, name.as_ptr(), name.len(), value.as_ptr(), value.len())
+    };
+}
+
 pub fn change_header(map: MapType, change: &Change) {
     // SAFETY: each pointer comes with the length of its string, and the host only reads.
     unsafe {
@@ -74,18 +95,17 @@ pub fn change_header(map: MapType, change: &Change) {
                 to.as_ptr(),
                 to.len(),
             ),
-            Change::Add(name, to) => {
-                proxy_add_header_map_value(map, name.as_ptr(), name.len(), to.as_ptr(), to.len())
-            }
+            Change::Add(name, to) => return add_header(map, name, to.as_bytes()),
             Change::Remove(name) => proxy_remove_header_map_value(map, name.as_ptr(), name.len()),
         }
     };
 }
 
-/// Replaces the first `size` bytes of a buffer, and says whether Envoy did. It can replace no others.
-pub fn set_buffer(buffer: BufferType, size: usize, with: &[u8]) -> bool {
+/// Replaces the first `size` bytes of a buffer, or appends to it if `start` is past its end. Says
+/// whether Envoy did, which can do nothing else.
+pub fn set_buffer(buffer: BufferType, start: usize, size: usize, with: &[u8]) -> bool {
     // SAFETY: the pointer comes with the length of its slice, and the host only reads.
-    unsafe { proxy_set_buffer_bytes(buffer, 0, size, with.as_ptr(), with.len()) == OK }
+    unsafe { proxy_set_buffer_bytes(buffer, start, size, with.as_ptr(), with.len()) == OK }
 }
 
 pub fn property(path: &str) -> Vec<u8> {

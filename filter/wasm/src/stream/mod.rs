@@ -8,6 +8,7 @@ mod buffer;
 mod cause;
 mod destination;
 mod header_pause;
+mod link;
 mod refusal;
 mod request;
 mod response;
@@ -15,6 +16,8 @@ mod step;
 mod upload;
 
 pub use header_pause::HeaderPauseSupport;
+pub use link::Link;
+pub use response::unread_reply;
 pub use step::{Followup, Step, Task};
 
 use core::ops::ControlFlow;
@@ -31,8 +34,9 @@ use self::destination::{learn_cluster, learn_host};
 use self::header_pause::UploadWatch;
 use self::refusal::Refusal;
 use self::request::{Next, RequestSide};
-use self::response::{Framing, ResponseSide, most_buffered};
+use self::response::{Framing, MOST_BUFFERED, ResponseSide, most_buffered};
 use crate::host::{Flow, Host, Piece, Side};
+use crate::relay::Line;
 
 /// What a worker lends a stream for each event.
 pub struct Env<H> {
@@ -43,6 +47,8 @@ pub struct Env<H> {
 }
 
 pub struct Stream {
+    id: u32,
+    link: Link,
     call: Call,
     request: RequestSide,
     response: ResponseSide,
@@ -51,16 +57,34 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `None` if the request is no LLM call. [`Self::request_headers`] comes next.
-    pub fn open(env: &mut Env<impl Host>, id: u32, headers: &Headers, end: bool) -> Option<Self> {
-        let unix_ms = || env.host.unix_ms();
-        let mut call = Call::open(&mut env.guard, id, env.now, unix_ms, headers)?;
+    /// `None` if the request is no LLM call, or an attempt that is no longer wanted.
+    /// [`Self::request_headers`] comes next.
+    pub fn open(
+        env: &mut Env<impl Host>,
+        id: u32,
+        link: Link,
+        headers: &Headers,
+        end: bool,
+    ) -> Option<Self> {
+        let (guard, unix_ms) = (&mut env.guard, || env.host.unix_ms());
+        let mut call = match &link {
+            Link::Attempt(line, attempt) => {
+                line.set_attempt(*attempt, id);
+                // The carrier has been paused, and its body read.
+                env.header_pause = HeaderPauseSupport::On;
+                Call::join(guard, id, env.now, unix_ms(), headers, (&line.relay()?, *attempt))?
+            }
+            _ => Call::open(guard, id, env.now, unix_ms, headers)?,
+        };
         learn_cluster(&mut call, env);
-        let needs_body = || call.needs_body(&env.guard);
+        let needs_body = || link.is_attempt() || call.needs_body(&env.guard);
+        let is_offered = matches!(link, Link::Offered(_));
         Some(Self {
-            request: RequestSide::new(headers, end, &env.guard.config, needs_body),
+            request: RequestSide::new(headers, end, &env.guard.config, is_offered, needs_body),
             response: ResponseSide::new(),
             misrouted: headers.get(header::BACKEND).is_some(),
+            id,
+            link,
             call,
         })
     }
@@ -73,7 +97,9 @@ impl Stream {
     ) -> Step {
         if end {
             self.call.request_body(&mut env.guard, env.now, &[], true);
-        } else if self.call.may_enforce() && !env.header_pause.is_off(env.now) {
+        } else if (self.link.is_attempt() || self.call.may_enforce())
+            && !env.header_pause.is_off(env.now)
+        {
             let waits = self.request.waits_for_body();
             let unsure = env.header_pause != HeaderPauseSupport::On;
             if unsure || (waits && self.request.expects_continue()) {
@@ -119,6 +145,9 @@ impl Stream {
         match self.request.next() {
             Next::Buffer => return self.request.pause(piece).into(),
             Next::Admit { can_wait } => {
+                if let Some(followup) = self.offer_to_relay(env, piece) {
+                    return Step { flow: self.request.pause(piece), followup };
+                }
                 if let Admission::Kept(followup) = self.admit(env, can_wait) {
                     return Step { flow: self.request.pause(piece), followup };
                 }
@@ -152,6 +181,12 @@ impl Stream {
         let (guard, now) = (&mut env.guard, env.now);
         let first = self.call.response_headers(guard, now, &headers, origin, hold);
         let rest = if end { self.call.response_body(guard, now, &[], true) } else { Vec::new() };
+        if self.link.is_attempt() {
+            self.response.begin_relayed();
+            // Envoy's own reply ends by itself.
+            let is_unwanted = origin == Origin::Backend && !end && first.iter().any(ends_attempt);
+            return if is_unwanted { self.response.reset(&env.host) } else { Flow::Continue };
+        }
         for action in first.into_iter().chain(rest) {
             match action {
                 Action::Commit(changes) => self.response.commit(&env.host, &changes),
@@ -172,7 +207,14 @@ impl Stream {
             ControlFlow::Continue(chunk) => chunk,
             ControlFlow::Break(flow) => return flow.into(),
         };
-        for action in self.call.response_body(&mut env.guard, env.now, &chunk, piece.is_last()) {
+        let actions = self.call.response_body(&mut env.guard, env.now, &chunk, piece.is_last());
+        if self.link.is_attempt() {
+            return Step::from(match !piece.is_last() && actions.iter().any(ends_attempt) {
+                true => self.response.reset(&env.host),
+                false => self.response.drop_piece(&env.host, piece),
+            });
+        }
+        for action in actions {
             match action {
                 Action::Commit(changes) => self.response.commit(&env.host, &changes),
                 Action::Reply(reply) => return self.answer(env, &reply).into(),
@@ -217,6 +259,12 @@ impl Stream {
                 self.request.resume(&env.host);
                 Followup::None
             }
+            _ if self.link.is_attempt() => {
+                if ends_attempt(&action) {
+                    self.cancel(env);
+                }
+                Followup::None
+            }
             Action::Commit(changes) => {
                 self.response.commit(&env.host, &changes);
                 self.response.resume(&env.host, self.framing())
@@ -228,6 +276,25 @@ impl Stream {
                 Followup::LookAgain
             }
         }
+    }
+
+    /// Its line, if it is a relayed attempt.
+    pub fn line(&self) -> Option<&Line> {
+        match &self.link {
+            Link::Attempt(line, _) => Some(line),
+            _ => None,
+        }
+    }
+
+    /// Closes a relayed attempt.
+    pub fn cancel(&mut self, env: &mut Env<impl Host>) {
+        self.request.stop();
+        self.response.cancel(&env.host);
+    }
+
+    /// For [`Followup::Carry`].
+    pub fn into_carrier(self) -> Option<Line> {
+        if let Link::Offered(line) = self.link { Some(line) } else { None }
     }
 
     /// For [`Followup::WatchUpload`]: stops waiting for a body that will not show.
@@ -281,11 +348,33 @@ impl Stream {
         }
     }
 
+    /// `None` if the request is to be admitted here.
+    fn offer_to_relay(&mut self, env: &mut Env<impl Host>, piece: Piece) -> Option<Followup> {
+        let Link::Offered(line) = &self.link else { return None };
+        match piece {
+            _ if self.request.upload().is_too_large() => None,
+            // Trailers may follow a body that has its declared length, and a callout would lose them.
+            Piece::Body { end: false, .. } => {
+                self.request.waits_for_body().then_some(Followup::None)
+            }
+            Piece::Body { end: true, .. } => {
+                let relay = self.call.hand_over(&mut env.guard, line.id())?;
+                line.carry(&env.host, self.id, relay, self.request.buffered());
+                Some(Followup::Carry)
+            }
+            Piece::Trailers => None,
+        }
+    }
+
     fn admit(&mut self, env: &mut Env<impl Host>, can_wait: bool) -> Admission {
         match self.call.admit(&mut env.guard, env.now, can_wait) {
             Some(Action::Dispatch(changes)) => {
                 self.dispatch(env, changes);
                 Admission::Dispatched
+            }
+            Some(Action::Reply(_)) if self.link.is_attempt() => {
+                self.cancel(env);
+                Admission::Kept(Followup::None)
             }
             Some(Action::Reply(reply)) => Admission::Kept(self.refuse(env, reply)),
             _ => Admission::Kept(Followup::None),
@@ -339,6 +428,9 @@ impl Stream {
 
     /// How long the response that has just begun can be kept from the client.
     fn possible_hold(&mut self, env: &mut Env<impl Host>, end: bool) -> Hold {
+        if self.link.is_attempt() {
+            return Hold::Bytes(MOST_BUFFERED);
+        }
         if end || env.header_pause == HeaderPauseSupport::On {
             return Hold::Bytes(most_buffered(env.guard.config.buffer_limit));
         }
@@ -373,6 +465,11 @@ impl Stream {
         }
         done
     }
+}
+
+/// The relay has told the client what there was to tell.
+fn ends_attempt(action: &Action) -> bool {
+    matches!(action, Action::Reply(_) | Action::Cut(_))
 }
 
 enum Admission {

@@ -54,17 +54,20 @@ pub struct RequestSide {
 }
 
 impl RequestSide {
+    /// The relay takes a request only whole, and `is_offered` one that is not too large for that.
     /// `needs_body` says whether the core must see the body before it can admit the request.
     pub fn new(
         headers: &Headers,
         end: bool,
         config: &Config,
+        is_offered: bool,
         needs_body: impl FnOnce() -> bool,
     ) -> Self {
         let upload = Upload::new(headers.number("content-length"), end, config);
         // Reading a small body first means that even a refused request has its model in the
         // timeline, and that an upload takes no slot.
-        let reads_first = upload.has_little_to_come() || needs_body();
+        let reads_first =
+            upload.has_little_to_come() || (is_offered && !upload.is_too_large()) || needs_body();
         let state = State::Undispatched {
             admit: if reads_first { Admit::AfterBody } else { Admit::AtOnce },
             expects_continue: headers.get("expect").is_some(),

@@ -16,7 +16,7 @@ use crate::host::{Flow, Host, Piece, Side};
 /// to ordinary streams, so bodies are never paused.
 const SMALLEST_SAFE_LIMIT: usize = 256 << 10;
 
-const MOST_BUFFERED: usize = 64 << 10;
+pub const MOST_BUFFERED: usize = 64 << 10;
 
 /// After a read above `MOST_BUFFERED` the next may be huge, so the stream is not paused again until
 /// this many in a row were small. Time would not do: a blocked client makes a long gap, then a burst.
@@ -26,6 +26,11 @@ const SMALL_READ: usize = 8 << 10;
 /// The most of a response that the filter keeps from the client.
 pub fn most_buffered(buffer_limit: usize) -> usize {
     if buffer_limit < SMALLEST_SAFE_LIMIT { 0 } else { MOST_BUFFERED }
+}
+
+/// An answer to one of the relay's callouts, which nobody reads.
+pub fn unread_reply(status: u16) -> Reply {
+    Reply { status, headers: Vec::new(), body: Vec::new() }
 }
 
 enum State {
@@ -39,6 +44,8 @@ enum State {
     },
     /// Envoy has made a reply of its own, and this is to take the place of its body.
     Rewriting(Vec<u8>),
+    /// The relay takes each chunk, and nothing goes on.
+    Relayed,
     /// The filter has answered.
     Answered,
     /// The stream waits for its reset.
@@ -97,6 +104,26 @@ impl ResponseSide {
         self.state = State::Committed { set_aside: Vec::new(), burst: 0 };
     }
 
+    /// The relay has a copy of the headers, so these may go.
+    pub fn begin_relayed(&mut self) {
+        self.state = State::Relayed;
+    }
+
+    /// Ends a callback whose bytes the relay has taken. Envoy would keep them for the callout.
+    pub fn drop_piece(&mut self, host: &impl Host, piece: Piece) -> Flow {
+        self.buffer.discard(host);
+        self.buffer.forward(host, piece)
+    }
+
+    /// Closes the stream of a relayed attempt, and with it the backend's request.
+    pub fn cancel(&mut self, host: &impl Host) {
+        match self.state {
+            State::Uncommitted => self.answer(host, &unread_reply(499)),
+            State::Relayed => _ = self.reset(host),
+            _ => {}
+        }
+    }
+
     /// Ends the headers callback.
     pub fn after_headers(&mut self) -> Flow {
         match self.state {
@@ -110,7 +137,7 @@ impl ResponseSide {
     pub fn read(&mut self, host: &impl Host, piece: Piece) -> ControlFlow<Flow, Vec<u8>> {
         let chunk = self.buffer.read_new(host, piece);
         match &self.state {
-            State::Uncommitted => {}
+            State::Uncommitted | State::Relayed => {}
             State::Committed { set_aside, .. } if set_aside.is_empty() => {}
             State::Committed { .. } => self.restore(host),
             State::Rewriting(body) => {

@@ -26,6 +26,8 @@ pub enum Followup {
     LookAgain,
     /// Right after this callback, with `Stream::run_task`.
     Defer(Tasks),
+    /// Never: it has become the carrier of its line.
+    Carry,
 }
 
 #[derive(Clone, Copy)]

@@ -35,6 +35,11 @@ impl ModelHost {
     }
 }
 
+/// The model has one listener. What the relay asks of Envoy is tested on Envoy itself.
+fn only_in_relay<T>() -> T {
+    panic!("a host call of the relay was made with no relay")
+}
+
 impl Host for ModelHost {
     fn now(&self) -> Instant {
         self.call().now
@@ -73,6 +78,7 @@ impl Host for ModelHost {
         let mut state = self.call();
         match property {
             Property::PluginName => b"tokenclock".into(),
+            Property::RootId => Vec::new(),
             Property::Cluster => b"a".into(),
             Property::ResponseDetails => state.current_exchange().details.clone().into(),
             Property::RequestSize => {
@@ -101,6 +107,30 @@ impl Host for ModelHost {
         let mut block: Vec<u8> = lengths.flat_map(|len| (len as u32).to_le_bytes()).collect();
         fields().for_each(|field| block.extend(field.iter().chain(&[0])));
         HeaderBlock::new(block)
+    }
+
+    fn request_header(&self, _: &str) -> Vec<u8> {
+        only_in_relay()
+    }
+
+    fn add_response_header(&self, _: &str, _: &[u8]) {
+        only_in_relay()
+    }
+
+    fn add_empty_trailers(&self) {
+        only_in_relay()
+    }
+
+    fn append_response_body(&self, _: &[u8]) -> bool {
+        only_in_relay()
+    }
+
+    fn send_status(&self, _: u16, _: &[u8]) {
+        only_in_relay()
+    }
+
+    fn call_out(&self, _: &str, _: Vec<(&str, &str)>, _: &[u8]) -> Option<u32> {
+        only_in_relay()
     }
 
     fn change_header(&self, side: Side, change: &Change) {
