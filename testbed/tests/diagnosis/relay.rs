@@ -120,3 +120,11 @@ async fn without_a_kind_an_extra_attempt_is_a_retry_or_a_poll() {
         [100, 0]
     );
 }
+
+#[tokio::test]
+async fn a_client_that_leaves_during_a_hedge_is_one_call() {
+    let first = attempt(1, "first", 0.0, failed(1, "client_gone", 900.0));
+    let hedge = attempt(2, "hedge", 500.0, failed(1, "client_gone", 400.0));
+    let folder = Folder::new().with("log", lines([first, hedge]));
+    folder.run("report log").await.succeeded().says("2 attempts of 1 call,");
+}

@@ -129,7 +129,11 @@ pub(crate) fn has_verdict(t: &Timeline, verdict: Verdict) -> bool {
 
 /// Whether it ran beside another attempt of its call, and left the call to that one.
 pub(crate) fn was_set_aside(t: &Timeline) -> bool {
-    t.ended(Outcome::Superseded) || has_verdict(t, Verdict::Hedged)
+    // A client that leaves during a hedge ends both attempts. The first stands for the call.
+    let left_in_hedge = t.ended(Outcome::ClientGone)
+        && kind(t) == Kind::Hedge.as_str()
+        && t.first_token_ms.is_none();
+    t.ended(Outcome::Superseded) || has_verdict(t, Verdict::Hedged) || left_in_hedge
 }
 
 /// Whether the call ended as this attempt did. Each call has one such attempt, which need not be

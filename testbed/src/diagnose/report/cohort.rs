@@ -105,7 +105,7 @@ pub struct Cohort {
     pub continued: u64,
     /// Attempts that lost to the one beside them. That is no failure.
     pub superseded: u64,
-    /// Attempts that failed, and left their call to the one beside them.
+    /// Other attempts that left their call to the one beside them, mostly by failing.
     pub hedged: u64,
     pub completed: u64,
     pub completed_output_tokens: u64,

@@ -165,7 +165,7 @@ pub fn outcomes(log: &Log) -> Vec<Block> {
     }
     if all.hedged > 0 {
         work += &format!(
-            " {} failed while another ran for the same call.",
+            " {} broke off while another ran for the same call.",
             counted(all.hedged, "attempt")
         );
     }
