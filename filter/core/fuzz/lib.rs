@@ -4,6 +4,8 @@
 pub mod frames;
 #[path = "../tests/wire/invariants.rs"]
 pub mod invariants;
+#[path = "../tests/wire/splicing.rs"]
+pub mod splicing;
 
 use tokenclock_core::wire::Api;
 

@@ -5,6 +5,7 @@ mod baseline;
 mod logs;
 mod planted;
 mod probe;
+mod probe_continuation;
 mod probe_errors;
 mod report;
 mod simulation;

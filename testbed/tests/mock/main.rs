@@ -1,5 +1,6 @@
 //! The mock backends, as a plain HTTP client sees them.
 
+mod continuing;
 mod engine;
 mod gpu;
 mod scripted;

@@ -22,6 +22,8 @@ mod recordings;
 mod released;
 mod requests;
 mod samples;
+mod seam;
+mod splicing;
 mod usage;
 
 use invariants::Summary;

@@ -52,7 +52,7 @@ pub fn is_hopeless(reply: &Reply) -> bool {
 }
 
 /// The server's own message, short, on one line, and without the key.
-fn quote(reply: &Reply, target: &Target) -> String {
+pub fn quote(reply: &Reply, target: &Target) -> String {
     let text = reply.text();
     let last_event = text
         .lines()

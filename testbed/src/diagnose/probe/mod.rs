@@ -1,6 +1,7 @@
 //! `tokenclock probe`: measures a server's first token and token gaps from a client's seat.
 
 mod compare;
+mod continuation;
 mod explain;
 mod prompts;
 mod results;
@@ -69,6 +70,9 @@ pub struct Args {
     /// Stop after this many rounds
     #[arg(long, value_name = "N", requires = "every", value_parser = count)]
     rounds: Option<u32>,
+    /// Instead of timing the server, find out how it takes up an answer that has broken
+    #[arg(long, conflicts_with_all = ["second_url", "requests", "concurrency", "rate", "sweep", "cold", "every", "out"])]
+    continuation: bool,
     /// Write a timeline for each request, for `tokenclock report`
     #[arg(short, long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -171,6 +175,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     ]);
     body.extend(args.extra_body.clone().unwrap_or_default());
     let sender = Arc::new(Sender::new(targets, prompts, args.timeout, body));
+    if args.continuation {
+        return continuation::run(&sender.targets[0], sender.body(0), args.timeout, args.json)
+            .await;
+    }
 
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

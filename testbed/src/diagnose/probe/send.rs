@@ -51,6 +51,13 @@ impl Sender {
         Self { targets, prompts, timeout, body, run: fastrand::u32(..) }
     }
 
+    /// The body of request number `index`.
+    pub fn body(&self, index: usize) -> Value {
+        let mut body = self.body.clone();
+        body.insert("messages".into(), self.prompts.get(index).0);
+        Value::Object(body)
+    }
+
     /// Sends request number `index` to one target.
     pub async fn measure(&self, target: usize, index: usize) -> Measurement {
         let (messages, size) = self.prompts.get(index);

@@ -8,6 +8,7 @@ use humantime::{format_duration, parse_duration};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::gpu::{Competitors, Faults, Flavor, Gpu, Profile};
+use super::prefill::OnPrefill;
 
 #[derive(clap::Args, Debug)]
 #[command(after_help = "While it runs:
@@ -38,6 +39,9 @@ pub struct Args {
     /// Other users of the GPU: none, prefill:COUNT, decode:COUNT or COUNT:INPUT_TOKENS:OUTPUT_TOKENS
     #[arg(long, default_value = "none")]
     competitors: Competitors,
+    /// What it does with a last assistant message. It continues or echoes only under vLLM's two flags
+    #[arg(long, value_enum, default_value_t, value_name = "ACTION")]
+    on_prefill: OnPrefill,
     #[command(flatten)]
     sizes: Sizes,
 }
@@ -105,6 +109,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let gpu = Gpu::start_on((args.host, args.port).into(), profile.clone()).await?;
     gpu.set_fault(args.fault);
     gpu.set_competitors(args.competitors);
+    gpu.set_on_prefill(args.on_prefill);
     println!(
         "Serving the model `{}` at {}/v1 with {} slots and a token every {}. Ctrl-C stops it.",
         profile.model,

@@ -16,12 +16,13 @@ use super::script::{Event, Script, Step};
 use super::server::{EVENT_STREAM, FLUSH, JSON, Reply, Reset, full, reply};
 
 pub async fn play(script: Script, name: Arc<str>, request: &Received, open: OpenRequest) -> Reply {
+    let id = format!("{name}-{:014x}", request.number);
+    let script = script.for_request(&id, request);
     // A body that makes no sense still gets the script, as a stream.
     let options = serde_json::from_slice::<Options>(&request.body).ok();
     let has_events = script.steps.iter().any(|step| matches!(step, Step::Event(_)));
     let whole = has_events && options.as_ref().is_some_and(|options| !options.streams());
     let options = options.unwrap_or_default();
-    let id = format!("{name}-{:014x}", request.number);
     let model = options.model.as_deref().unwrap_or("mock");
     let mut player = Player {
         steps: script.steps,

@@ -12,7 +12,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::openai::{self, TokenKind};
+use super::prefill::OnPrefill;
+use super::record::Received;
 use super::server::JSON;
+use super::story::{self, Break, Story};
 
 /// A status, headers and a list of steps, played in order.
 ///
@@ -32,6 +35,8 @@ pub struct Script {
     pub(super) status: StatusCode,
     pub(super) headers: HeaderMap,
     pub(super) steps: Arc<Vec<Step>>,
+    /// It follows the steps, in a form that depends on the request.
+    story: Option<Story>,
 }
 
 #[derive(Clone, Debug)]
@@ -127,6 +132,50 @@ impl Script {
             }
         }
         Ok(script)
+    }
+}
+
+/// An answer that one backend can take up from another: `word0 word1 word2` and so on.
+///
+/// It is in the dialect of the request's path: chat, completions, Anthropic or Ollama. It keeps to
+/// the request's cap, and goes on from a last assistant message or from a prompt that ends with its
+/// beginning. Other steps come before it, so `continuable(20, ms(5)).wait(ms(800))` starts late.
+impl Script {
+    /// The input tokens that such an answer reports, beside those of a prefill.
+    pub const CONTINUABLE_INPUT_TOKENS: u64 = story::INPUT_TOKENS as u64;
+
+    pub fn continuable(tokens: usize, gap: Duration) -> Self {
+        let story = Story { tokens, gap, on_prefill: OnPrefill::Continue, breaks: None };
+        Self { story: Some(story), ..Self::new() }
+    }
+
+    /// The text of its first tokens.
+    pub fn continuable_text(tokens: usize) -> String {
+        (0..tokens).map(story::token).collect()
+    }
+
+    /// What it does with a last assistant message. If it ignores that, it begins the text again.
+    pub fn on_prefill(mut self, on_prefill: OnPrefill) -> Self {
+        self.story().on_prefill = on_prefill;
+        self
+    }
+
+    /// Breaks off a stream once it has sent this many tokens itself. One with fewer left ends well.
+    pub fn breaks_after(mut self, tokens: usize, how: Break) -> Self {
+        self.story().breaks = Some((tokens, how));
+        self
+    }
+
+    fn story(&mut self) -> &mut Story {
+        self.story.as_mut().expect("the script began with `continuable`")
+    }
+
+    /// The script with plain steps in place of such an answer.
+    pub(super) fn for_request(mut self, id: &str, request: &Received) -> Self {
+        match self.story.take() {
+            Some(story) => story.tell(self, id, request),
+            None => self,
+        }
     }
 }
 

@@ -12,16 +12,20 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use super::engine::milliseconds;
+use super::words::Words;
 use super::{Fault, Flavor, JobId, Prompt, Shared, Token};
 use crate::lab::mock::ms;
 use crate::lab::mock::openai::{self, Options, TokenKind, Writer};
 use crate::lab::mock::script::COMMENT;
 use crate::lab::mock::server::{EVENT_STREAM, FLUSH, JSON, Reply, Reset, full, reply};
 
-const WORDS: [&str; 16] = [
-    " the", " river", " runs", " past", " old", " stone", " mills", " and", " then", " turns",
-    " east", " under", " a", " wide", " grey", " sky",
-];
+/// What a request has asked the model to go on from.
+pub(super) struct Task {
+    pub prompt: Prompt,
+    pub words: Words,
+    /// A prefill that is sent back before the first token.
+    pub echo: Option<String>,
+}
 
 pub(super) struct Answer {
     shared: Arc<Shared>,
@@ -29,7 +33,9 @@ pub(super) struct Answer {
     options: Options,
     writer: Writer,
     fault: Fault,
-    words: fastrand::Rng,
+    /// Nothing if the prefill is the whole answer. The one token that ends it then has no text.
+    words: Option<Words>,
+    echo: Option<String>,
     finish_reason: &'static str,
     input_tokens: u32,
     sent: u32,
@@ -41,13 +47,12 @@ impl Answer {
         shared: Arc<Shared>,
         path: &str,
         options: Options,
-        prompt: Prompt,
+        Task { prompt, words, echo }: Task,
         fault: Fault,
     ) -> Self {
         let profile = &shared.profile;
-        // The same prompt gets the same answer, as at temperature 0.
-        let mut words = fastrand::Rng::with_seed(profile.seed ^ prompt.digest);
-        let natural = words.u32(50..=250);
+        let natural = words.left().max(1);
+        let words = (words.left() > 0 || options.output_cap().is_some()).then_some(words);
         let input_tokens = prompt.tokens;
         let length =
             options.output_cap().unwrap_or(natural).min(profile.context_tokens - input_tokens);
@@ -71,6 +76,7 @@ impl Answer {
             writer,
             fault,
             words,
+            echo,
             finish_reason,
             input_tokens,
             sent: 0,
@@ -98,7 +104,7 @@ impl Answer {
             let body = openai::status_error(503).to_string();
             return Ok(reply(StatusCode::OK, JSON, full(body)));
         }
-        let mut text = String::new();
+        let mut text = self.echo.take().unwrap_or_default();
         loop {
             // A body that is sent whole has no clean place to stop, so a truncation is a reset.
             let (word, token) = self.token().await.ok_or(Reset)??;
@@ -130,6 +136,9 @@ impl Answer {
             _ => {}
         }
         Some(self.token().await?.map(|(word, token)| {
+            if let Some(echo) = self.echo.take() {
+                events += &self.writer.token(TokenKind::Content, &echo);
+            }
             events += &self.writer.token(TokenKind::Content, word);
             if token.last {
                 self.over = true;
@@ -156,7 +165,7 @@ impl Answer {
         // Only a restart closes the channel.
         let token = tokens.recv().await.ok_or(Reset);
         self.sent += 1;
-        Some(token.map(|token| (WORDS[self.words.usize(..WORDS.len())], token)))
+        Some(token.map(|token| (self.words.as_mut().map_or("", Words::next), token)))
     }
 
     fn ending(&self, last: &Token) -> String {

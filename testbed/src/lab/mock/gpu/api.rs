@@ -10,9 +10,11 @@ use hyper::{Request, Response, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::answer::Answer;
-use super::{Fault, Flavor, Prompt, Shared};
+use super::answer::{Answer, Task};
+use super::words::{Words, collect_text};
+use super::{Fault, Flavor, Shared};
 use crate::lab::mock::openai::{self, Options};
+use crate::lab::mock::prefill::{self, OnPrefill};
 use crate::lab::mock::server::{Body, Reply, json_reply};
 
 const LARGEST_BODY: usize = 64 << 20;
@@ -31,6 +33,7 @@ pub(super) async fn serve(shared: Arc<Shared>, request: Request<Incoming>) -> Re
         ("GET", "/mock/stats") => ok(json!(shared.stats())),
         ("POST" | "PUT", "/mock/fault") => set(&body, |faults| shared.set_faults(faults)),
         ("POST" | "PUT", "/mock/competitors") => set(&body, |load| shared.set_competitors(load)),
+        ("POST" | "PUT", "/mock/on-prefill") => set(&body, |how| shared.set_on_prefill(how)),
         ("POST", "/mock/restart") => {
             shared.restart_asked.notify_one();
             ok(json!({ "ok": true }))
@@ -66,6 +69,8 @@ struct Generation {
     options: Options,
     #[serde(alias = "prompt")]
     messages: Value,
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
 }
 
 async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
@@ -76,13 +81,13 @@ async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
     if shared.is_loading() {
         return Ok(error(&openai::loading_error()));
     }
-    let Generation { options, messages } = match serde_json::from_slice(body) {
+    let generation: Generation = match serde_json::from_slice(body) {
         Ok(generation) => generation,
         Err(problem) => {
             return Ok(refuse(400, &format!("The request body is not valid: {problem}")));
         }
     };
-    let profile = &shared.profile;
+    let (profile, options) = (&shared.profile, &generation.options);
     let other_model = options.model.as_ref().filter(|&model| *model != profile.model);
     if let (Some(model), Flavor::Vllm) = (other_model, profile.flavor) {
         let known = &profile.model;
@@ -94,10 +99,11 @@ async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
     if options.output_cap() == Some(0) {
         return Ok(refuse(400, "max_tokens must be at least 1."));
     }
-    let mut text = String::new();
-    collect_text(&messages, &mut text);
-    let prompt = Prompt::new(&text);
-    if prompt.tokens >= profile.context_tokens {
+    let task = match generation.task(profile.seed, shared.with(|state, _| state.on_prefill)) {
+        Ok(task) => task,
+        Err(body) => return Ok(error(&body)),
+    };
+    if task.prompt.tokens >= profile.context_tokens {
         return Ok(error(&openai::context_length_error(profile.context_tokens)));
     }
     match fault {
@@ -109,19 +115,32 @@ async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
             }
             Ok(response)
         }
-        _ => Answer::new(shared, path, options, prompt, fault).respond().await,
+        _ => Answer::new(shared, path, generation.options, task, fault).respond().await,
     }
 }
 
-fn collect_text(value: &Value, text: &mut String) {
-    match value {
-        Value::String(string) => text.push_str(string),
-        Value::Array(items) => items.iter().for_each(|item| collect_text(item, text)),
-        Value::Object(members) => {
-            let texts = ["content", "text"].into_iter().filter_map(|key| members.get(key));
-            texts.for_each(|member| collect_text(member, text));
+impl Generation {
+    /// Like vLLM, it goes on from a last assistant message only if both flags say so.
+    fn task(&self, seed: u64, on_prefill: OnPrefill) -> Result<Task, Value> {
+        let goes_on = self.continue_final_message == Some(true);
+        if goes_on && self.add_generation_prompt != Some(false) {
+            let message = "continue_final_message needs add_generation_prompt to be false.";
+            return Err(openai::error(400, "BadRequestError", message));
         }
-        _ => {}
+        let mut text = String::new();
+        collect_text(&self.messages, &mut text);
+        let (mut answer_at, mut echo) = (text.len(), None);
+        match (prefill::last_reply(&self.messages), on_prefill) {
+            (Some(_), OnPrefill::Refuse) => return Err(prefill::refusal()),
+            (Some(reply), OnPrefill::Continue | OnPrefill::Echo) if goes_on => {
+                answer_at -= reply.len();
+                echo = (on_prefill == OnPrefill::Echo).then(|| reply.to_owned());
+            }
+            _ if self.messages.is_string() => answer_at = Words::find_answer(seed, &text),
+            _ => {}
+        }
+        let (prompt, words) = Words::after(seed, &text, answer_at);
+        Ok(Task { prompt, words, echo })
     }
 }
 

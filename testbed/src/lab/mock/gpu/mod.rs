@@ -6,6 +6,7 @@ mod cache;
 mod engine;
 mod fault;
 mod profile;
+mod words;
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -22,6 +23,7 @@ pub use engine::{Competitors, Engine, JobId, Stats, Token};
 pub use fault::{Fault, Faults};
 pub use profile::{Flavor, Profile};
 
+use super::prefill::OnPrefill;
 use super::server::{FLUSH, Server};
 
 /// Serves HTTP/1.1 and h2c on the caller's runtime, until dropped.
@@ -64,6 +66,11 @@ impl Gpu {
         self.shared.set_competitors(competitors);
     }
 
+    /// What it does with a last assistant message.
+    pub fn set_on_prefill(&self, on_prefill: OnPrefill) {
+        self.shared.set_on_prefill(on_prefill);
+    }
+
     /// Drops every connection and starts to load the model again. It does not wait for the load.
     pub async fn restart(&self) {
         restart(&self.shared, &self.server).await;
@@ -92,6 +99,7 @@ struct State {
     engine: Engine,
     readers: HashMap<JobId, mpsc::UnboundedSender<Token>>,
     faults: Faults,
+    on_prefill: OnPrefill,
     rng: fastrand::Rng,
     /// The end of the load that follows a start. A load after idling only makes requests wait.
     serves_from: Duration,
@@ -116,6 +124,7 @@ impl Shared {
             engine: Engine::new(profile.clone()),
             readers: HashMap::new(),
             faults: Faults::default(),
+            on_prefill: OnPrefill::default(),
             rng: fastrand::Rng::with_seed(!profile.seed),
             serves_from: profile.load_time,
             requests: 0,
@@ -160,6 +169,10 @@ impl Shared {
             state.faults = faults;
             state.engine.set_frozen(faults.fault == Fault::Freeze);
         });
+    }
+
+    fn set_on_prefill(&self, on_prefill: OnPrefill) {
+        self.with(|state, _| state.on_prefill = on_prefill);
     }
 
     fn set_competitors(&self, competitors: Competitors) {
