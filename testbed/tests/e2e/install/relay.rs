@@ -51,12 +51,14 @@ async fn a_file_with_a_continuation_gets_a_relay_that_continues_and_has_no_trap(
     for request in a.requests().iter().chain(&b.requests()) {
         assert_eq!(request.header(header::RELAY), None);
     }
-    envoy.wait_for_timelines(2).await?;
-    let metrics = envoy.admin("/stats/prometheus").await?;
+    let deadline = Instant::now() + secs(30);
     for name in ["tokenclock_extra_attempts_total{", "tokenclock_repeated_prompt_tokens_total{"] {
         let is_labelled =
             |line: &str| line.contains(name) && line.contains(r#"kind="continuation""#);
-        assert!(metrics.lines().any(is_labelled), "{name}");
+        while !envoy.admin("/stats/prometheus").await?.lines().any(is_labelled) {
+            assert!(Instant::now() < deadline, "no {name}");
+            sleep(ms(100)).await;
+        }
     }
     fs::write(folder.path().join("dump.json"), envoy.admin("/config_dump").await?)?;
     let mut check = tokenclock(["check", "--envoy", "--strict", "dump.json"]);
