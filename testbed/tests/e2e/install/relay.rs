@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use tokenclock::envoy::module;
+use tokenclock::envoy::{self, Envoy, Launch, Spec, bootstrap, document, module};
 
 use super::generate::{boot, generate};
 use super::{finished, printed, tokenclock};
@@ -121,5 +121,47 @@ async fn generating_again_says_what_a_running_relay_cannot_take_up() -> Result<(
     }
     let longer = json!({ "hedge": hedges["hedge"], "deadlines": { "total": "2h" } });
     assert!(warnings(&longer, "3.wasm").await?.contains("a total above an hour"));
+    Ok(())
+}
+
+/// The route's timeout is shortened here, so that it shows without a crash of the filter.
+#[tokio::test]
+async fn the_route_for_crashes_ends_a_silent_call_but_lets_a_slow_reader_finish() -> Result<()> {
+    const IDLE: Duration = secs(2);
+    let _seat = seats::one().await;
+    let word = " word".repeat(1000);
+    let long = (0..100).fold(Script::new().role(), |script, _| script.text(&word)).finish();
+    let a = Backend::start("a", long).await?;
+    let config = json!({ "retry": { "max_attempts": 2 } });
+    let spec = Spec::new(Setup::Relay, [envoy::Backend::new("a", a.url())], config);
+    let mut settings = document::without_comments(&bootstrap::bootstrap(&spec)?);
+    let routes = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config\
+                  /route_config/virtual_hosts/0/routes";
+    let routes = settings.pointer_mut(routes).and_then(Value::as_array_mut).unwrap();
+    routes[0]["route"]["idle_timeout"] = json!(format!("{}s", IDLE.as_secs()));
+    let mut without_flush_timeout = routes[0].clone();
+    without_flush_timeout["match"]["prefix"] = json!("/control");
+    document::extend(&mut without_flush_timeout["route"], json!({ "flush_timeout": null }));
+    routes.insert(0, without_flush_timeout);
+    let envoy = Envoy::start_raw(&settings, &Launch::default()).await?;
+
+    let read_late = async |prefix: &str| {
+        let client = tokenclock::http::loopback_builder().http2_prior_knowledge();
+        let client = client.http2_initial_stream_window_size(65_535).build()?;
+        let request = client.post(format!("{}{prefix}/v1/chat/completions", envoy.url()));
+        let request = request.header("content-type", "application/json");
+        let response = request.body(Call::chat().payload()).send().await?;
+        sleep(2 * IDLE).await;
+        anyhow::Ok(response.text().await?)
+    };
+    let (answer, control) = tokio::join!(read_late(""), read_late("/control"));
+    assert!(answer?.ends_with("data: [DONE]\n\n"));
+    assert!(control.is_err(), "Envoy no longer needs `flush_timeout` here");
+
+    a.play(Script::new().role().text("One").hang());
+    let reply = Client::loopback()?.send(envoy.url(), &Call::chat().leave_after(secs(20))).await;
+    assert!(matches!(reply.ending, Ending::Reset(_)) && reply.tokens == 1, "{reply:?}");
+    assert_took(reply.total, IDLE);
+    wait_for_cancelled(&a, 1).await;
     Ok(())
 }
