@@ -10,6 +10,7 @@ mod ask;
 mod cluster;
 mod memory;
 mod proxy;
+mod relayed;
 mod script;
 mod servers;
 mod story;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::relayed::{self, Relayed};
 use super::{Ask, Cluster, Memory, Metrics, Pairs, Script, Scripted, Servers, Step, Story};
 use crate::call::{Call, Ending, Hold, Origin, SMALL_BODY, Upstream};
 use crate::client::{Action, Change};
@@ -13,6 +14,7 @@ use crate::config::Config;
 use crate::guard::Guard;
 use crate::headers::Headers;
 use crate::names::{Cause, Limit, header};
+use crate::relay::Order;
 use crate::telemetry::status::{HealthStatus, Status};
 use crate::time::{Instant, to_ms};
 use crate::wire::apply_edits;
@@ -39,10 +41,16 @@ pub enum Setup {
     Held,
     /// As `Held`, behind a front hop that sends a marked call again.
     TwoHops,
+    /// As `TwoHops`, but a call that streams is handed to a relay.
+    Relay,
 }
 
 impl Setup {
-    pub const ALL: [Self; 3] = [Self::DropIn, Self::Held, Self::TwoHops];
+    pub const ALL: [Self; 4] = [Self::DropIn, Self::Held, Self::TwoHops, Self::Relay];
+
+    pub fn has_front_hop(self) -> bool {
+        matches!(self, Self::TwoHops | Self::Relay)
+    }
 }
 
 /// One pass of a call through the filter.
@@ -51,6 +59,10 @@ struct Stream {
     worker: usize,
     /// Its place in [`Sim::calls`].
     story: usize,
+    /// Its number, if it is an attempt of a relay.
+    attempt: Option<u32>,
+    /// Its place in its story's visits.
+    visit: usize,
     body: Vec<u8>,
     /// How much of the body the core has seen.
     shown: usize,
@@ -76,6 +88,8 @@ pub struct Sim<S = Scripted> {
     /// `None` for a worker whose VM has died.
     workers: Vec<Option<Guard>>,
     streams: BTreeMap<u32, Stream>,
+    /// By their place in `calls`.
+    relays: BTreeMap<usize, Relayed>,
     next_id: u32,
 }
 
@@ -110,7 +124,7 @@ impl Sim {
             "backends": { "a": {}, "b": {}, "c": {} },
             "routing": { "prefer": ["a"], "fallback": ["b"], "max_observed_cv": 0.5 },
             "deadlines": { "first_token": "1s", "stall": "500ms", "total": "10s" },
-            "retry": { "max_attempts": if self.setup == Setup::TwoHops { 3 } else { 1 } },
+            "retry": { "max_attempts": if self.setup.has_front_hop() { 3 } else { 1 } },
         });
         merge(&mut whole, config);
         self.start_worker(&whole, 7);
@@ -135,6 +149,7 @@ impl<S: Servers> Sim<S> {
             now: Duration::ZERO,
             workers: Vec::new(),
             streams: BTreeMap::new(),
+            relays: BTreeMap::new(),
             next_id: 0,
         }
     }
@@ -159,6 +174,7 @@ impl<S: Servers> Sim<S> {
 
     pub fn kill_worker(&mut self, worker: usize) {
         self.workers[worker] = None;
+        self.relays.retain(|_, relayed| relayed.worker != worker);
         let lost = self.streams.extract_if(.., |_, stream| stream.worker == worker);
         lost.for_each(|(id, _)| self.servers.stop(id));
     }
@@ -178,7 +194,7 @@ impl<S: Servers> Sim<S> {
     /// Starts a call, and gives its place in `calls`.
     pub fn send(&mut self, worker: usize, ask: Ask) -> usize {
         self.calls.push(Story::new(ask, self.ms()));
-        self.open(worker, self.calls.len() - 1);
+        self.open(worker, self.calls.len() - 1, None);
         self.calls.len() - 1
     }
 
@@ -243,7 +259,10 @@ impl<S: Servers> Sim<S> {
         assert!(until.is_some() || self.now < LONGEST_RUN, "a call hangs");
 
         while let Some(id) = self.first_due(|stream| stream.leaves) {
-            self.close(id, Ending::ClientGone, false);
+            match self.streams[&id].attempt {
+                Some(_) => self.end_relay(self.streams[&id].story),
+                None => self.close(id, Ending::ClientGone, false),
+            }
         }
         while let Some(id) = self.first_due(|stream| stream.upload_resumes) {
             self.streams.get_mut(&id).unwrap().upload_resumes = None;
@@ -260,6 +279,11 @@ impl<S: Servers> Sim<S> {
         let now = START + self.now;
         for worker in 0..self.workers.len() {
             while let Some((id, wake)) = self.workers[worker].as_mut().and_then(|it| it.poll(now)) {
+                if let Some((&story, it)) = self.relays.iter().find(|(_, it)| it.id == id) {
+                    it.relay.wake(self.workers[worker].as_mut().unwrap(), now);
+                    self.tend(story);
+                    continue;
+                }
                 self.show_upstream(id);
                 self.event(id, |call, guard, now| call.wake(guard, now, wake));
             }
@@ -271,12 +295,12 @@ impl<S: Servers> Sim<S> {
         self.streams.iter().find(|(_, stream)| is_due(stream)).map(|(id, _)| *id)
     }
 
-    fn open(&mut self, worker: usize, story: usize) {
+    fn open(&mut self, worker: usize, story: usize, attempt: Option<u32>) {
         let (id, told) = (self.next_id, &self.calls[story]);
         self.next_id += 1;
         let (mut headers, body) = (told.ask.headers.clone(), told.ask.bytes());
         headers.push(("content-length".into(), body.len().to_string()));
-        if self.setup == Setup::TwoHops {
+        if self.setup.has_front_hop() {
             let stamps = [
                 (header::CALL, story as u64),
                 (header::START, START_UNIX_MS + told.arrived as u64),
@@ -287,17 +311,23 @@ impl<S: Servers> Sim<S> {
         let after_arrival = |ms| Duration::from_millis(told.arrived as u64 + ms);
         let unix_ms = START_UNIX_MS + self.ms() as u64;
         let guard = self.workers[worker].as_mut().unwrap();
-        let mut call = Call::open(guard, id, START + self.now, || unix_ms, &borrow(&headers))
-            .expect("the request is an LLM call");
+        let (now, headers) = (START + self.now, borrow(&headers));
+        let call = match attempt.map(|number| (&self.relays[&story].relay, number)) {
+            Some(ordered) => Call::join(guard, id, now, unix_ms, &headers, ordered),
+            None => Call::open(guard, id, now, || unix_ms, &headers),
+        };
+        let mut call = call.expect("the request is an LLM call");
         if call.may_follow_route() {
             call.set_cluster(guard, ROUTE);
         }
-        let wants_body = body.len() as u64 <= SMALL_BODY || call.needs_body(guard);
+        let wants_body = body.len() as u64 <= SMALL_BODY || call.needs_body(guard) || self.setup == Setup::Relay;
         let reads_first = self.setup != Setup::DropIn && call.may_enforce() && wants_body;
         let stream = Stream {
             call,
             worker,
             story,
+            attempt,
+            visit: 0,
             body,
             shown: 0,
             upload_resumes: told.ask.upload_pause_ms.map(after_arrival).filter(|it| *it > self.now),
@@ -327,8 +357,13 @@ impl<S: Servers> Sim<S> {
         stream.call.request_body(guard, now, &stream.body[stream.shown..arrived], whole);
         stream.shown = arrived;
         let can_wait = !story.ask.too_large;
+        let is_offered = self.setup == Setup::Relay && stream.attempt.is_none() && can_wait;
         if dispatched {
             self.forward(id);
+        } else if let Some(relay) = is_offered.then(|| stream.call.hand_over(guard, id)).flatten() {
+            let Stream { story, worker, .. } = self.streams.remove(&id).unwrap();
+            self.relays.insert(story, Relayed { relay, id, worker });
+            self.tend(story);
         } else if whole || !can_wait {
             self.event(id, |call, guard, now| call.admit(guard, now, can_wait));
         }
@@ -393,8 +428,8 @@ impl<S: Servers> Sim<S> {
             }
             Step::Reset(_) => {
                 // Envoy answers past the filter, and marks its answer for the front hop to retry.
-                let unseen = self.calls[stream.story].committed.is_none();
-                self.close(id, Ending::Reset { unseen }, unseen && self.setup == Setup::TwoHops);
+                let unseen = stream.attempt.is_none() && self.calls[stream.story].committed.is_none();
+                self.close(id, Ending::Reset { unseen }, unseen && self.setup.has_front_hop());
             }
         }
     }
@@ -420,10 +455,12 @@ impl<S: Servers> Sim<S> {
                         None => Some(backend.clone()),
                     };
                     assert!(stream.backend.replace(backend.clone()).is_none(), "dispatched twice");
+                    stream.visit = story.visits.len();
                     story.visits.push((stream.host.clone().unwrap_or(backend), ms, f64::INFINITY));
                     story.forwarded = changes;
                     return self.forward(id);
                 }
+                _ if stream.attempt.is_some() => continue,
                 Action::Cut(event) => {
                     assert!(story.committed.is_some(), "cut before the commit point");
                     story.cut_with = Some(String::from_utf8(event.unwrap_or_default()).unwrap());
@@ -439,11 +476,44 @@ impl<S: Servers> Sim<S> {
                 }
             };
             assert!(story.committed.is_none(), "the client was answered twice");
-            marked = headers.remove(header::RETRY).is_some() && self.setup == Setup::TwoHops;
+            marked = headers.remove(header::RETRY).is_some() && self.setup.has_front_hop();
             story.committed = (!marked).then_some((ms, headers));
         }
         if marked || stream.call.is_over() {
             self.close(id, Ending::ClientGone, marked);
+        } else if stream.attempt.is_some() {
+            let story = stream.story;
+            self.tend(story);
+        }
+    }
+
+    /// Does what a call's relay asks for.
+    fn tend(&mut self, story: usize) {
+        let Some(Relayed { relay, worker, .. }) = self.relays.get(&story) else { return };
+        let (relay, worker, ms) = (relay.clone(), *worker, self.ms());
+        if relayed::deliver(&relay, &mut self.calls[story], ms) {
+            return self.end_relay(story);
+        }
+        while let Some(order) = relay.next_order() {
+            match order {
+                Order::Start(number) => self.open(worker, story, Some(number)),
+                Order::Cancel(number) => self.close_attempts(story, |attempt| attempt == number),
+            }
+        }
+    }
+
+    /// The client's stream has closed.
+    fn end_relay(&mut self, story: usize) {
+        let Relayed { relay, worker, .. } = self.relays.remove(&story).unwrap();
+        relay.close(self.workers[worker].as_mut().unwrap());
+        self.close_attempts(story, |_| true);
+        self.calls[story].ended = Some(self.ms());
+    }
+
+    fn close_attempts(&mut self, story: usize, closes: impl Fn(u32) -> bool) {
+        let is_due = |it: &Stream| it.story == story && it.attempt.is_some_and(&closes);
+        while let Some((&id, _)) = self.streams.iter().find(|(_, stream)| is_due(stream)) {
+            self.close(id, Ending::ClientGone, false);
         }
     }
 
@@ -456,9 +526,13 @@ impl<S: Servers> Sim<S> {
         let story = &mut self.calls[stream.story];
         story.timelines.push(serde_json::from_str(&json).unwrap());
         if stream.backend.is_some() {
-            story.visits.last_mut().unwrap().2 = ms;
+            story.visits[stream.visit].2 = ms;
         }
-        if retry { self.open(stream.worker, stream.story) } else { story.ended = Some(ms) }
+        match stream.attempt {
+            Some(_) => self.tend(stream.story),
+            None if retry => self.open(stream.worker, stream.story, None),
+            None => story.ended = Some(ms),
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Ask;
 use crate::client::{Action, Change};
+use crate::relay::End;
 use crate::telemetry::timeline::Timeline;
 
 /// All that happened to one call. Times are milliseconds into the simulation.
@@ -22,6 +23,9 @@ pub struct Story {
     /// When the client got headers, and which.
     pub committed: Option<(f64, BTreeMap<String, String>)>,
     pub cut_with: Option<String>,
+    /// In the relay: what the client got of the body and when, and how its stream ended.
+    pub relayed: Vec<(f64, String)>,
+    pub relay_end: Option<End>,
     /// Everything that the core asked for, and when.
     pub actions: Vec<(f64, Action)>,
 }
@@ -38,6 +42,8 @@ impl Story {
             edited_body: None,
             committed: None,
             cut_with: None,
+            relayed: Vec::new(),
+            relay_end: None,
             actions: Vec::new(),
         }
     }

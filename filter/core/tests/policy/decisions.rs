@@ -14,7 +14,7 @@ use tokenclock_core::names::{Cause, Choice, Outcome, ReplicaChoice, Signal, Verd
 use crate::prelude::{test, *};
 use crate::worlds::{self, Kind};
 
-const WORLDS: u64 = 340;
+const WORLDS: u64 = 400;
 const RECORD: &str = include_str!("decisions.txt");
 
 /// All that can be seen of a world from outside.
@@ -23,6 +23,7 @@ fn trace(sim: &mut Sim) -> String {
     for (index, call) in sim.calls.iter().enumerate() {
         writeln!(text, "call {index} edited {}", call.edited_body.is_some()).unwrap();
         call.actions.iter().for_each(|(ms, action)| writeln!(text, "{ms} {action:?}").unwrap());
+        call.relayed.iter().for_each(|(ms, body)| writeln!(text, "{ms} {body}").unwrap());
         call.timelines.iter().for_each(|it| writeln!(text, "{}", it.to_json()).unwrap());
     }
     sim.run(200);
@@ -46,10 +47,11 @@ fn write_if_asked(variable: &str, text: &str) {
 #[test]
 fn the_core_decides_as_recorded() {
     let (mut lines, mut traces, mut words) = (String::new(), String::new(), BTreeSet::new());
-    for (seed, setup) in (0..WORLDS).zip(Setup::ALL.into_iter().cycle()) {
+    for (seed, setup) in (0..WORLDS).zip([Setup::DropIn, Setup::Held, Setup::TwoHops].into_iter().cycle()) {
+        let setup = if seed < 340 { setup } else { Setup::Relay };
         let kind = match seed {
-            ..200 => Kind::Servers,
-            200..300 => Kind::Pool,
+            ..200 | 340..370 => Kind::Servers,
+            200..300 | 370..390 => Kind::Pool,
             _ => Kind::Providers,
         };
         let mut sim = worlds::run(seed, setup, kind);

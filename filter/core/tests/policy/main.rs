@@ -7,15 +7,18 @@ mod admission;
 mod affinity;
 #[cfg(not(target_arch = "wasm32"))]
 mod captures;
+mod continuation;
 mod deadlines;
 mod decisions;
 mod estate;
 mod failures;
 mod healthy;
+mod hedges;
 mod overdue;
 mod pools;
 mod probes;
 mod properties;
+mod relay;
 mod retries;
 mod routing;
 mod state;

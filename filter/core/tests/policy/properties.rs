@@ -1,10 +1,11 @@
 //! What must hold for any traffic, faults and configuration. Each seed is one such world.
 
 use fastrand::Rng;
+use tokenclock_core::relay::End;
 use tokenclock_core::sim::Cluster;
 
 use crate::prelude::{test, *};
-use crate::worlds::any_script;
+use crate::worlds::{any_script, relayed};
 
 const SEEDS: u64 = 200;
 /// In every other world, `a` is a pool of these. Half of those are steered.
@@ -27,7 +28,7 @@ fn any_ask(random: &mut Rng) -> Ask {
     if random.u8(..5) == 0 { ask.leaving_after(random.u64(1..3000)) } else { ask }
 }
 
-fn world(seed: u64) -> World {
+fn world(seed: u64, setup: Setup) -> World {
     let random = &mut Rng::with_seed(seed);
     let slots = [(); 3].map(|()| random.usize(1..5));
     let (per_tenant, max_attempts, total) =
@@ -43,7 +44,8 @@ fn world(seed: u64) -> World {
         "retry": { "max_attempts": max_attempts, "same_backend_first": random.bool(), "early_failover": random.bool() },
         "admission": { "max_queued": random.u32(..12), "tenant_header": "x-tenant", "max_per_tenant": per_tenant },
     });
-    let mut sim = Sim::new(config.clone());
+    let config = if setup == Setup::Relay { relayed(random, config) } else { config };
+    let mut sim = Sim::in_setup(setup, config.clone());
     sim.memory.contention.set(random.u32(3..9));
     let workers = random.usize(1..5);
     (1..workers).for_each(|_| sim.add_worker(config.clone()));
@@ -100,12 +102,45 @@ fn check_call(world: &World, call: &Story) {
     }
 }
 
+fn check_relayed_call(world: &World, call: &Story) {
+    let context = format_args!("seed {}: {call:?}", world.seed);
+    let count = |kind| call.timelines.iter().filter(|it| it.kind.as_deref() == Some(kind)).count();
+    assert!(count("hedge") <= 1 && peak(call.visits.iter()) <= 1 + count("hedge"), "{context}");
+    assert!(call.result().1 <= world.total_ms + 1e-6, "past total, {context}");
+    let is_counted = |it: &&_| !matches!(*it, &Some("await_model"));
+    let verdicts: Vec<_> = call.timelines.iter().map(|it| it.retry.as_deref()).collect();
+    // A replay after a misfit is free, and a continuation may poll for a model too.
+    let most = world.max_attempts + count("hedge") + count("continuation").saturating_sub(1);
+    assert!(verdicts.iter().filter(is_counted).count() <= most, "too many attempts, {context}");
+    let body: String = call.relayed.iter().map(|(_, text)| text.as_str()).collect();
+    let ends = body.matches("[DONE]").count() + body.matches(r#"{"error":"#).count();
+    match (call.relay_end, call.header(":status")) {
+        (None, _) => assert!(call.ask.leaves_after_ms.is_some(), "it never ended, {context}"),
+        (Some(End::Clean), Some("200")) => assert_eq!(ends, 1, "cut silently, {context}"),
+        (Some(_), status) => assert!(status.is_some_and(|it| it != "200"), "reset, {context}"),
+    }
+}
+
 #[test]
 fn no_traffic_and_no_fault_breaks_a_promise() {
+    check_worlds(Setup::TwoHops, SEEDS, 10);
+}
+
+#[test]
+fn nor_in_the_relay() {
+    check_worlds(Setup::Relay, SEEDS / 2, 11);
+}
+
+fn check_worlds(setup: Setup, seeds: u64, kinds_of_outcome: usize) {
     let mut outcomes = std::collections::BTreeSet::new();
-    for mut world in (0..SEEDS).map(world) {
+    for mut world in (0..seeds).map(|seed| world(seed, setup)) {
         let (seed, calls) = (world.seed, &world.sim.calls);
-        calls.iter().for_each(|call| check_call(&world, call));
+        for call in calls {
+            match setup == Setup::Relay && call.ask.body["stream"] == true {
+                true => check_relayed_call(&world, call),
+                false => check_call(&world, call),
+            }
+        }
         outcomes.extend(calls.iter().map(|call| call.last().outcome.clone()));
         for (backend, slots) in BACKENDS.iter().zip(world.slots) {
             let visits =
@@ -121,5 +156,5 @@ fn no_traffic_and_no_fault_breaks_a_promise() {
         assert!(status.backends[0].replicas.iter().all(|it| it.in_flight == 0), "seed {seed}");
         assert_eq!((in_flight, status.queued), (0, 0), "seed {seed}: a slot is still held");
     }
-    assert_eq!(outcomes.len(), 10, "the worlds are too tame: {outcomes:?}");
+    assert_eq!(outcomes.len(), kinds_of_outcome, "the worlds are too tame: {outcomes:?}");
 }

@@ -175,7 +175,7 @@ fn any_config(random: &mut Rng, setup: Setup) -> Value {
             "total": one_of(random, &["3s", "10s", "10s"]),
         },
         "retry": {
-            "max_attempts": if setup == Setup::TwoHops { random.u8(1..5) } else { 1 },
+            "max_attempts": if setup.has_front_hop() { random.u8(1..5) } else { 1 },
             "same_backend_first": one_in(random, 3),
             "early_failover": random.bool(),
             "budget_ratio": sometimes(random, 3, 0),
@@ -234,6 +234,18 @@ fn with_providers(random: &mut Rng, mut config: Value) -> Value {
     config
 }
 
+/// Hedges, continuations and the relay's own limits.
+pub fn relayed(random: &mut Rng, mut config: Value) -> Value {
+    config["hedge"] = json!({ "after": one_of(random, &["off", "auto", "200ms", "600ms"]) });
+    config["keep_alive"] = sometimes(random, 2, "300ms");
+    config["max_answer_size"] = sometimes(random, 4, "2KiB");
+    for backend in ["a", "b", "c"] {
+        let methods = [json!("continue_final_message"), json!("replay"), Value::Null];
+        config["backends"][backend]["continuation"] = one_of(random, &methods);
+    }
+    config
+}
+
 /// Each has what the one before it has.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Kind {
@@ -250,6 +262,7 @@ pub fn run(seed: u64, setup: Setup, kind: Kind) -> Sim {
     let config = any_config(random, setup);
     let config = if has_pool { pooled(random, config) } else { config };
     let config = if has_providers { with_providers(random, config) } else { config };
+    let config = if setup == Setup::Relay { relayed(random, config) } else { config };
     let mut sim = Sim::in_setup(setup, config.clone());
     sim.memory.contention.set(random.u32(3..9));
     let mut workers = random.u8(1..4);

@@ -21,7 +21,7 @@ pub use tokio::time::sleep;
 
 pub use self::checks::*;
 pub use self::rig::Rig;
-pub use self::scenario::{FIRST_TOKEN, STALL, Scenario, TOKENS, healthy};
+pub use self::scenario::{FIRST_TOKEN, STALL, Scenario, TOKENS, healthy, two_hops};
 
 pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)

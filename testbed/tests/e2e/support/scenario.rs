@@ -16,6 +16,15 @@ pub fn healthy() -> Script {
     Script::healthy(TOKENS, ms(10))
 }
 
+/// The relay must do all that two hops do, so with `E2E_SETUP=relay` it takes their place.
+pub fn two_hops() -> Setup {
+    match std::env::var("E2E_SETUP").as_deref() {
+        Ok("relay") => Setup::Relay,
+        Ok("two-hops" | "") | Err(_) => Setup::TwoHops,
+        Ok(other) => panic!("E2E_SETUP is `{other}`; expected `relay` or `two-hops`"),
+    }
+}
+
 type Adjust = Box<dyn FnOnce(&mut Spec)>;
 
 /// Backend `a` is preferred and `b`, which is healthy, is the fallback, behind two hops.
@@ -38,7 +47,7 @@ impl Scenario {
             a,
             b: healthy(),
             replicas: 0,
-            setup: Setup::TwoHops,
+            setup: two_hops(),
             changes: Vec::new(),
             http2: false,
             alone: false,
@@ -60,9 +69,9 @@ impl Scenario {
         self.config(json!({"routing": {"fallback": null}}))
     }
 
-    /// Only two hops get `retry.max_attempts`, which is 3.
+    /// Only [`two_hops`] and the relay get `retry.max_attempts`, which is 3.
     pub fn setup(self, setup: Setup) -> Self {
-        Self { setup, ..self }
+        Self { setup: if setup == Setup::TwoHops { two_hops() } else { setup }, ..self }
     }
 
     /// Changes the filter's configuration key by key, at any depth. `null` removes a key.
@@ -130,7 +139,7 @@ fn usual_config(setup: Setup) -> Value {
         // The scripts' jitter is far above this CV, and too close to the default for a busy machine.
         "routing": {"prefer": ["a"], "fallback": ["b"], "max_observed_cv": 0.5},
         "deadlines": {"first_token": spell(FIRST_TOKEN), "stall": spell(STALL), "total": "30s"},
-        "retry": {"max_attempts": if setup == Setup::TwoHops { 3 } else { 1 }},
+        "retry": {"max_attempts": if matches!(setup, Setup::TwoHops | Setup::Relay) { 3 } else { 1 }},
     })
 }
 
