@@ -127,7 +127,7 @@ fn what_is_unsafe_gets_the_error_and_a_reason_and_no_second_request() {
     for (config, ask, script, reason) in [
         (json!({ "retry": { "continuation": false } }), ask(), says(&START), "off"),
         (json!({ "retry": { "max_attempts": 1 } }), ask(), says(&START), "no_retry"),
-        (json!({}), ask().header("x-tokenclock-budget", "700ms"), says(&START), "no_retry"),
+        (json!({}), ask().header("x-tokenclock-budget", "200ms"), says(&START), "no_retry"),
         (json!({}), ask().with("response_format", schema), says(&START), "structured_output"),
         (json!({}), ask().with("n", json!(2)), says(&START), "several_choices"),
         (json!({}), ask().with("stop", json!(["boats!"])), says(&START), "stop_sequence"),

@@ -141,7 +141,7 @@ fn check_worlds(setup: Setup, seeds: u64, kinds_of_outcome: usize) {
                 false => check_call(&world, call),
             }
         }
-        outcomes.extend(calls.iter().map(|call| call.last().outcome.clone()));
+        outcomes.extend(calls.iter().flat_map(|call| &call.timelines).map(|it| it.outcome.clone()));
         for (backend, slots) in BACKENDS.iter().zip(world.slots) {
             let visits =
                 calls.iter().flat_map(|call| &call.visits).filter(|it| it.0.starts_with(backend));
