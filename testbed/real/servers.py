@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -64,6 +64,7 @@ def running(command: list[str], stdout: IO[bytes] | int | None) -> Iterator[Proc
 class Llama:
     process: Process
     url: str
+    start: Callable[[], Process]
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -74,13 +75,26 @@ class Llama:
         finally:
             self.process.child.send_signal(signal.SIGCONT)
 
+    @contextmanager
+    def killed(self) -> Iterator[None]:
+        """Afterwards a new server takes its place, on the same port."""
+        self.process.child.kill()
+        self.process.child.wait()
+        try:
+            yield
+        finally:
+            self.process = self.start()
+            self.wait_until_idle()
+
+    def is_busy(self) -> bool:
+        return any(slot["is_processing"] for slot in get_json(f"{self.url}/slots"))
+
     def wait_until_idle(self) -> None:
         def idle() -> bool | None:
             try:
-                slots = get_json(f"{self.url}/slots")
+                return None if self.is_busy() else True
             except OSError:
                 return None
-            return None if any(slot["is_processing"] for slot in slots) else True
 
         self.process.wait_for("an idle llama.cpp", idle)
 
@@ -91,8 +105,13 @@ def llama() -> Iterator[Llama]:
         port = free.getsockname()[1]
     command = [os.environ["LLAMA_SERVER"], "--model", os.environ["REAL_MODEL"], "--alias", MODEL]
     command += f"--host 127.0.0.1 --port {port} --threads 1 --parallel 4 --ctx-size 8192".split()
-    with running([*command, "--jinja", "--offline"], subprocess.DEVNULL) as process:
-        server = Llama(process, f"http://127.0.0.1:{port}")
+    command += ["--jinja", "--offline"]
+    with ExitStack() as processes:
+
+        def start() -> Process:
+            return processes.enter_context(running(command, subprocess.DEVNULL))
+
+        server = Llama(start(), f"http://127.0.0.1:{port}", start)
         server.wait_until_idle()
         yield server
 

@@ -3,13 +3,15 @@
 Run it with `make test-real`, which sets the variables that servers.py reads.
 """
 
+import os
+import subprocess
 import threading
 import time
 import unittest
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,8 @@ FIRST_TOKEN_S = 5
 STALL_S = 3
 SLACK_S = 1.5
 STORY = "Tell me a long story about a river."
+CUT_POINTS = range(1, 21)
+CUT_ANSWER_TOKENS = 32
 
 Messages = list[ChatCompletionMessageParam]
 
@@ -223,6 +227,55 @@ class LlamaCpp(unittest.TestCase):
         failed, served = self.proxy.timelines(6)[-2:]
         self.assertEqual((failed["replica"], failed["retry"]), (home, "sibling"))
         self.assertEqual(f"http://{served['replica']}", other.url)
+
+    def test_the_probe_finds_how_it_continues(self) -> None:
+        command = [os.environ["TOKENCLOCK"], "probe", self.a.url, "--continuation"]
+
+        printed = subprocess.check_output([*command, "--max-tokens", "48"], text=True)
+
+        print(f"\n{printed}", flush=True)
+        self.assertIn("continuation: continue_final_message", printed)
+
+    def test_an_answer_survives_a_replica_that_is_killed_or_frozen(self) -> None:
+        with client_of(self.a.url) as client:
+            unbroken = ask(client, STORY, CUT_ANSWER_TOKENS)
+        self.assertEqual(unbroken.finish_reason, "length")
+
+        texts = {
+            cut: self.break_answer(cut, Llama.killed if cut % 2 else Llama.frozen, unbroken)
+            for cut in CUT_POINTS
+        }
+
+        others = {cut: text for cut, text in texts.items() if text != unbroken.text}
+        print(f"{len(texts) - len(others)} of {len(texts)} equal the unbroken answer", flush=True)
+        self.assertLessEqual(len(others), 1, f"{unbroken.text!r} became {others}")
+
+    def break_answer(
+        self, cut: int, fault: Callable[[Llama], AbstractContextManager[None]], unbroken: Answer
+    ) -> str:
+        """The text of an answer whose replica fails once the client has `cut` tokens."""
+        pool = {"urls": [self.a.url, self.b.url], "continuation": "continue_final_message"}
+        config = {"backends": {"pool": pool}, "routing": {"prefer": ["pool"]}}
+        self.a.wait_until_idle()
+        self.b.wait_until_idle()
+        with tokenclock_up(config, 120, STALL_S) as proxy, client_of(proxy.url) as client:
+            response = stream(client, STORY, CUT_ANSWER_TOKENS)
+            server = self.a if self.a.is_busy() else self.b
+            chunks = [next(response) for _ in range(1 + cut)]
+            with fault(server):
+                chunks += response
+            timelines = proxy.timelines(2)
+
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        self.assertEqual([timeline["kind"] for timeline in timelines], ["first", "continuation"])
+        self.assertEqual(len({(chunk.id, chunk.created) for chunk in chunks}), 1)
+        self.assertEqual([it.delta.role for it in choices if it.delta.role], ["assistant"])
+        self.assertEqual([it.finish_reason for it in choices if it.finish_reason], ["length"])
+        usage = chunks[-1].usage
+        assert usage, "the last chunk has the usage"
+        counts = (usage.prompt_tokens, usage.completion_tokens)
+        self.assertEqual(counts, (unbroken.input_tokens, CUT_ANSWER_TOKENS))
+        return "".join(choice.delta.content or "" for choice in choices)
 
 
 if __name__ == "__main__":
