@@ -7,6 +7,7 @@ mod planted;
 mod probe;
 mod probe_continuation;
 mod probe_errors;
+mod relay;
 mod report;
 mod simulation;
 mod suggest;
