@@ -57,7 +57,7 @@ pub fn route_with_silence_limit(proxy: &ProxySettings, general: &Value) -> Optio
     route["match"]["headers"] = json!([{ "name": header::RELAY, "string_match": limit }]);
     let timeouts = json!({
         "idle_timeout": format!("{seconds}s"),
-        "# flush": "Without this, `idle_timeout` also limits how long a client may take to read a complete answer.",
+        "# flush": "How long a client may take to read a complete answer. Envoy may otherwise take `idle_timeout` for it.",
         "flush_timeout": listeners::idle_timeout(proxy),
     });
     extend(&mut route["route"], timeouts);

@@ -139,10 +139,10 @@ async fn the_route_for_crashes_ends_a_silent_call_but_lets_a_slow_reader_finish(
                   /route_config/virtual_hosts/0/routes";
     let routes = settings.pointer_mut(routes).and_then(Value::as_array_mut).unwrap();
     routes[0]["route"]["idle_timeout"] = json!(format!("{}s", IDLE.as_secs()));
-    let mut without_flush_timeout = routes[0].clone();
-    without_flush_timeout["match"]["prefix"] = json!("/control");
-    document::extend(&mut without_flush_timeout["route"], json!({ "flush_timeout": null }));
-    routes.insert(0, without_flush_timeout);
+    let mut impatient = routes[0].clone();
+    impatient["match"]["prefix"] = json!("/control");
+    impatient["route"]["flush_timeout"] = routes[0]["route"]["idle_timeout"].clone();
+    routes.insert(0, impatient);
     let envoy = Envoy::start_raw(&settings, &Launch::default()).await?;
 
     let read_late = async |prefix: &str| {
@@ -156,7 +156,7 @@ async fn the_route_for_crashes_ends_a_silent_call_but_lets_a_slow_reader_finish(
     };
     let (answer, control) = tokio::join!(read_late(""), read_late("/control"));
     assert!(answer?.ends_with("data: [DONE]\n\n"));
-    assert!(control.is_err(), "Envoy no longer needs `flush_timeout` here");
+    assert!(control.is_err(), "the reader is not slow enough for a timeout to cut it");
 
     a.play(Script::new().role().text("One").hang());
     let reply = Client::loopback()?.send(envoy.url(), &Call::chat().leave_after(secs(20))).await;

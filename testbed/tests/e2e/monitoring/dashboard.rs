@@ -32,11 +32,13 @@ impl Prometheus {
         });
         std::fs::write(folder.path().join("prometheus.yml"), config.to_string())?;
         let log_path = folder.path().join("log");
+        // An older Prometheus does not say which port it took for port 0.
+        let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let process = Command::new("prometheus")
             .args([
                 "--config.file=prometheus.yml",
                 "--storage.tsdb.path=data",
-                "--web.listen-address=127.0.0.1:0",
+                &format!("--web.listen-address={address}"),
             ])
             .current_dir(&folder)
             .stdout(Stdio::null())
@@ -45,17 +47,14 @@ impl Prometheus {
             .spawn()
             .context("cannot run prometheus")?;
         let deadline = Instant::now() + PATIENCE;
-        let address = loop {
+        loop {
             let log = std::fs::read_to_string(&log_path)?;
-            let listening = log.lines().find(|line| line.contains("Listening on"));
-            let address =
-                listening.and_then(|line| line.split("address=").nth(1)?.split(' ').next());
-            match address {
-                Some(address) if log.contains("Server is ready") => break address.to_owned(),
-                _ => ensure!(Instant::now() < deadline, "Prometheus did not start:\n{log}"),
+            if log.contains("Server is ready") {
+                break;
             }
+            ensure!(Instant::now() < deadline, "Prometheus did not start:\n{log}");
             sleep(ms(50)).await;
-        };
+        }
         let client = tokenclock::http::loopback_builder().timeout(PATIENCE).build()?;
         Ok(Self { url: format!("http://{address}"), client, _process: process, _folder: folder })
     }
