@@ -66,8 +66,8 @@ static_resources:
                       base_interval: 0.001s
                       max_interval: 0.001s
                   idle_timeout: 122s
-                  # Without this, `idle_timeout` also limits how long a client may take to read a
-                  # complete answer.
+                  # How long a client may take to read a complete answer. Envoy may otherwise take
+                  # `idle_timeout` for it.
                   flush_timeout: 3660s
                 # A larger request is served, but never retried.
                 request_body_buffer_limit: 34603008
