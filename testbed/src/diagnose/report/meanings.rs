@@ -92,9 +92,9 @@ pub fn of_not_continued(word: &str) -> Option<String> {
             "the request asks for JSON or a grammar, which a second attempt would start afresh."
         }
         NotContinued::SeveralChoices => "the request asks for more than one answer.",
-        NotContinued::Logprobs => "the request asks for log probabilities.",
+        NotContinued::Logprobs => "the request asks for log probabilities or token ids.",
         NotContinued::OwnPrefill => "the request ends with an assistant message of the client's.",
-        NotContinued::ToolCall => "the answer had begun a tool call.",
+        NotContinued::ToolCall => "the answer had begun a tool call, or the request forces one.",
         NotContinued::Reasoning => "the answer had reasoning, which cannot be handed back as text.",
         NotContinued::OtherOutput => {
             "the answer had something other than text, or something that could not be read."

@@ -41,6 +41,8 @@ pub struct Site<'a> {
     pub routes: Vec<Route<'a>>,
     /// The routes of other listeners that lead here.
     pub fronts: Vec<Route<'a>>,
+    /// Whether a call passes a writer or a holder. The traps say whether they are set up right.
+    pub has_relay: bool,
 }
 
 pub fn all(proxies: &Proxies) -> Vec<Hop<'_>> {
@@ -279,13 +281,22 @@ impl<'a> Site<'a> {
         config: Config,
         hops: &[Hop<'a>],
     ) -> Self {
-        let mut site =
-            Self { hop, position, plugin, config, routes: Vec::new(), fronts: Vec::new() };
+        let mut site = Self {
+            hop,
+            position,
+            plugin,
+            config,
+            routes: Vec::new(),
+            fronts: Vec::new(),
+            has_relay: false,
+        };
         site.routes = site.routes_of_calls();
         let others = hops.iter().filter(|other| !other.is(hop));
         let routes = others.flat_map(|other| other.routes());
         let taken = routes.filter(|route| !route.is_for_another_silence(&site.config));
         site.fronts = taken.filter(|route| site.is_front(*route)).collect();
+        let mut passed = site.fronts.iter().map(|front| front.hop).chain([hop]);
+        site.has_relay = passed.any(|hop| hop.plugins().any(|(_, it)| is_part_of_relay(it)));
         site
     }
 
@@ -296,12 +307,6 @@ impl<'a> Site<'a> {
 
     pub fn holds_headers(&self) -> bool {
         self.plugin.at("allow_on_headers_stop_iteration").is_true()
-    }
-
-    /// Whether a call passes a writer or a holder. The traps say whether they are set up right.
-    pub fn has_relay(&self) -> bool {
-        let mut hops = self.fronts.iter().map(|front| front.hop).chain([self.hop]);
-        hops.any(|hop| hop.plugins().any(|(_, plugin)| is_part_of_relay(plugin)))
     }
 
     /// On a shared gateway most routes are other people's. Where some name a backend, those are

@@ -77,7 +77,7 @@ fn configuration(filter: Node, hop: Hop, report: &mut Report) -> Config {
 fn describe(site: &Site) -> String {
     let setup = match (site.holds_headers(), site.config.has_front_hop() && !site.fronts.is_empty())
     {
-        (true, _) if site.has_relay() => "relay set-up",
+        (true, _) if site.has_relay => "relay set-up",
         (true, true) => "two-hops set-up",
         (true, false) => "held set-up",
         (false, _) => "drop-in set-up",

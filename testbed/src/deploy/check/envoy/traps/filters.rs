@@ -49,7 +49,7 @@ pub fn order(site: &Site, report: &mut Report) {
         let at = report.at("filter-order", site.hop.place());
         if position < site.position && url.contains(".http.router.") {
             at.error("The filter is listed after the router.", "List the router last.");
-        } else if site.has_relay() && url.contains(COMPRESSOR) {
+        } else if site.has_relay && url.contains(COMPRESSOR) {
             // It belongs on the front listener, as `relay::compressors` says.
         } else if position > site.position
             && site.routes.iter().any(|route| route.runs(filter))

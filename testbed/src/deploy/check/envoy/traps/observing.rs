@@ -20,7 +20,7 @@ pub fn metric_labels(site: &Site, report: &mut Report) {
     // Only the gauge of replicas has `state`, and only the counters of extra attempts have `kind`.
     let used = LABELS.into_iter().filter(|&label| match label {
         "state" => has_pool,
-        "kind" => site.config.has_front_hop() || site.has_relay(),
+        "kind" => site.config.has_front_hop() || site.has_relay,
         _ => true,
     });
     let missing: Vec<_> = used.filter(|label| !is_tag(label)).collect();

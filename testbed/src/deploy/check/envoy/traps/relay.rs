@@ -28,7 +28,7 @@ const SILENCE_MARGIN: Duration = Duration::from_secs(60);
 
 pub fn is_installed(site: &Site, report: &mut Report) {
     let keys = relay_keys(&site.config);
-    if !site.has_relay() && !keys.is_empty() {
+    if !site.has_relay && !keys.is_empty() {
         report.at(TRAP, site.hop.place()).error(
             format!("This is not the relay set-up, so {} has no effect.", keys.join(" or ")),
             "Use `tokenclock generate envoy --setup relay`, or remove that from the filter's \
@@ -38,7 +38,7 @@ pub fn is_installed(site: &Site, report: &mut Report) {
 }
 
 pub fn holder(site: &Site, report: &mut Report) {
-    if !site.has_relay() {
+    if !site.has_relay {
         return;
     }
     let at = report.at(TRAP, site.hop.place());
@@ -62,7 +62,7 @@ pub fn holder(site: &Site, report: &mut Report) {
 }
 
 pub fn writer(site: &Site, report: &mut Report) {
-    if !site.has_relay() {
+    if !site.has_relay {
         return;
     }
     let is_internal = site.hop.listener.at("internal_listener").exists();
@@ -114,7 +114,7 @@ fn shared_vm(site: &Site, hop: Hop, role: &str, plugin: Node, report: &mut Repor
 
 /// The writer puts plain events into the response, so only a compressor before it sees them.
 pub fn compressors(site: &Site, report: &mut Report) {
-    if !site.has_relay() {
+    if !site.has_relay {
         return;
     }
     let behind_writer = |front: &Route| {
@@ -145,7 +145,7 @@ pub fn silence_limit(site: &Site, report: &mut Report) {
     let Some(seconds) = site.config.longest_silence() else { return };
     // The calls that the writer has marked take the first route that matches the mark.
     let marked = site.fronts.iter().find(|front| front.relay_matcher().is_some());
-    let Some(&front) = marked.or(site.fronts.first()).filter(|_| site.has_relay()) else { return };
+    let Some(&front) = marked.or(site.fronts.first()).filter(|_| site.has_relay) else { return };
     let (_, _, limit) = timeouts::idle_limit(front);
     if limit.is_zero() || limit > Duration::from_secs(seconds) + SILENCE_MARGIN {
         let wait = if limit.is_zero() { "ever".into() } else { show_duration(limit) };

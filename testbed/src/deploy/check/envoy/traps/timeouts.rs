@@ -22,8 +22,7 @@ pub fn of_routes(site: &Site, report: &mut Report) {
             ("retry_policy.per_try_timeout", retry.at("per_try_timeout").duration()),
             ("retry_policy.per_try_idle_timeout", retry.at("per_try_idle_timeout").duration()),
         ] {
-            if key.ends_with("per_try_idle_timeout") && site.has_relay() && !route.hop.is(site.hop)
-            {
+            if key.ends_with("per_try_idle_timeout") && site.has_relay && !route.hop.is(site.hop) {
                 relayed_idleness(key, route.place(), limit.unwrap_or_default(), total, report);
                 continue;
             }
@@ -41,7 +40,7 @@ pub fn of_routes(site: &Site, report: &mut Report) {
 pub fn of_listeners(site: &Site, report: &mut Report) {
     let total = longest_total(&site.config);
     for route in site.routes.iter().chain(&site.fronts) {
-        if site.has_relay() && route.hop.is(site.hop) {
+        if site.has_relay && route.hop.is(site.hop) {
             let (key, place, limit) = idle_limit(*route);
             relayed_idleness(key, place, limit, total, report);
         } else {
