@@ -100,12 +100,12 @@ class Llama:
 
 
 @contextmanager
-def llama() -> Iterator[Llama]:
+def llama(*options: str) -> Iterator[Llama]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [os.environ["LLAMA_SERVER"], "--model", os.environ["REAL_MODEL"], "--alias", MODEL]
     command += f"--host 127.0.0.1 --port {port} --threads 1 --parallel 4 --ctx-size 8192".split()
-    command += ["--jinja", "--offline"]
+    command += ["--jinja", "--offline", *options]
     with ExitStack() as processes:
 
         def start() -> Process:

@@ -236,6 +236,20 @@ class LlamaCpp(unittest.TestCase):
         print(f"\n{printed}", flush=True)
         self.assertIn("continuation: continue_final_message", printed)
 
+
+class BrokenAnswers(unittest.TestCase):
+    a: Llama
+    b: Llama
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        # llama.cpp rounds differently when it reads many tokens at once than when it writes one.
+        # After a prefill it would then sometimes choose another word, with or without a proxy.
+        exact = ("--ubatch-size", "1")
+        servers = ExitStack()
+        cls.addClassCleanup(servers.close)
+        cls.a, cls.b = servers.enter_context(llama(*exact)), servers.enter_context(llama(*exact))
+
     def test_an_answer_survives_a_replica_that_is_killed_or_frozen(self) -> None:
         with client_of(self.a.url) as client:
             unbroken = ask(client, STORY, CUT_ANSWER_TOKENS)
@@ -268,7 +282,8 @@ class LlamaCpp(unittest.TestCase):
 
         choices = [choice for chunk in chunks for choice in chunk.choices]
         self.assertEqual([timeline["kind"] for timeline in timelines], ["first", "continuation"])
-        self.assertEqual(len({(chunk.id, chunk.created) for chunk in chunks}), 1)
+        # llama.cpp gives each chunk its own `created`, also in an unbroken answer.
+        self.assertEqual(len({chunk.id for chunk in chunks}), 1)
         self.assertEqual([it.delta.role for it in choices if it.delta.role], ["assistant"])
         self.assertEqual([it.finish_reason for it in choices if it.finish_reason], ["length"])
         usage = chunks[-1].usage
