@@ -33,8 +33,10 @@ include $(sort $(wildcard mk/*.mk))
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /|/' | awk -F'|' '{ printf "  %-14s %s\n", $$1, $$2 }'
 
+# The linker otherwise pads each call and address to five bytes.
 wasm: ## Build dist/tokenclock.wasm
-	RUSTFLAGS="-C target-feature=+simd128" $(WASM_CARGO) build --locked -p tokenclock-wasm --target $(WASM_TARGET) --profile filter
+	RUSTFLAGS="-C target-feature=+simd128" $(WASM_CARGO) rustc --locked -p tokenclock-wasm --target $(WASM_TARGET) --profile filter \
+		-- -C link-arg=--compress-relocations
 	@mkdir -p dist
 	@# An unchanged file keeps its date, so that the testbed is not built again.
 	@built=$(TARGET_DIR)/$(WASM_TARGET)/filter/tokenclock_wasm.wasm; cmp -s $$built dist/tokenclock.wasm || cp $$built dist/tokenclock.wasm

@@ -9,7 +9,7 @@ SDK_PYTHON := $(SDK_VENV)/bin/python
 SDK_PYTHON_READY := $(SDK_VENV)/installed
 SDK_NODE_READY := sdks/node_modules/.package-lock.json
 # Files for `lint-python` to type-check against those clients.
-SDK_PYTHON_FILES += sdks/clients.py sdks/estate.py
+SDK_PYTHON_FILES += sdks/clients.py sdks/estate.py sdks/messages.py
 
 .PHONY: test-sdks lint-python lint-javascript
 

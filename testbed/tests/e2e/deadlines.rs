@@ -197,6 +197,7 @@ async fn a_non_streaming_call_has_no_first_token_or_stall_clock() {
 #[tokio::test]
 async fn headers_are_held_no_longer_than_the_bound_and_then_nothing_is_retried() {
     let rig = Scenario::new(Script::new().role().comments_for_ever(ms(100)))
+        .never_relayed()
         .config(json!({"deadlines": {"hold": "500ms"}}))
         .start()
         .await;

@@ -21,6 +21,7 @@ mod missed;
 mod monitoring;
 mod operations;
 mod pools;
+mod relay;
 mod requests;
 mod retries;
 mod rollout;

@@ -5,9 +5,18 @@ use std::collections::BTreeMap;
 use crate::support::*;
 
 const CALLS_PER_SECOND: u32 = 40;
-const RELOAD_EVERY: Duration = secs(10);
+pub const RELOAD_EVERY: Duration = secs(10);
 const SLOTS: usize = 16;
 const WHOLE: usize = 12;
+
+/// How many reloads fit in `SOAK_TIME`.
+pub fn rounds() -> u32 {
+    let length = std::env::var("SOAK_TIME").unwrap_or("10m".into());
+    let length = humantime::parse_duration(&length).expect("SOAK_TIME is a time such as 10m");
+    let rounds = length.div_duration_f64(RELOAD_EVERY) as u32;
+    assert!(rounds >= 6, "SOAK_TIME must be at least 1m");
+    rounds
+}
 
 /// Seven requests in ten get a whole answer.
 fn any_script(rng: &mut fastrand::Rng) -> Script {
@@ -73,10 +82,7 @@ fn check(rig: &Rig, reply: &Reply) -> Outcome {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes ten minutes: run `make soak`"]
 async fn mixed_faults_leave_no_trap_no_slot_held_and_level_memory() {
-    let length = std::env::var("SOAK_TIME").unwrap_or("10m".into());
-    let length = humantime::parse_duration(&length).expect("SOAK_TIME is a time such as 10m");
-    let rounds = length.div_duration_f64(RELOAD_EVERY) as u32;
-    assert!(rounds >= 6, "SOAK_TIME must be at least 1m");
+    let rounds = rounds();
     let mut rig = Scenario::new(healthy())
         .config(json!({
             "backends": {"a": {"max_concurrent": SLOTS}, "b": {"max_concurrent": SLOTS, "model": "other"}},

@@ -320,7 +320,8 @@ impl<S: Servers> Sim<S> {
         if call.may_follow_route() {
             call.set_cluster(guard, ROUTE);
         }
-        let wants_body = body.len() as u64 <= SMALL_BODY || call.needs_body(guard) || self.setup == Setup::Relay;
+        let wants_body =
+            body.len() as u64 <= SMALL_BODY || call.needs_body(guard) || self.setup == Setup::Relay;
         let reads_first = self.setup != Setup::DropIn && call.may_enforce() && wants_body;
         let stream = Stream {
             call,
@@ -428,7 +429,8 @@ impl<S: Servers> Sim<S> {
             }
             Step::Reset(_) => {
                 // Envoy answers past the filter, and marks its answer for the front hop to retry.
-                let unseen = stream.attempt.is_none() && self.calls[stream.story].committed.is_none();
+                let unseen =
+                    stream.attempt.is_none() && self.calls[stream.story].committed.is_none();
                 self.close(id, Ending::Reset { unseen }, unseen && self.setup.has_front_hop());
             }
         }

@@ -45,7 +45,10 @@ fn each_kind_of_break_is_continued_at_once() {
         let mut sim = continuing(json!({}));
         sim.play("a", [breaks]).play("b", [says(&REST).finish()]);
         let call = sim.call(Ask::chat().prompt(10));
-        assert_eq!(attempts(call), [format!("first {outcome} continued"), "continuation ok".into()]);
+        assert_eq!(
+            attempts(call),
+            [format!("first {outcome} continued"), "continuation ok".into()]
+        );
         assert_eq!((text(call), error(call), call.result().1), (WHOLE.into(), None, ends_ms));
         let sent: Value = serde_json::from_str(call.edited_body.as_ref().unwrap()).unwrap();
         assert_eq!(sent["messages"][1], json!({ "role": "assistant", "content": START.concat() }));
@@ -81,7 +84,8 @@ fn a_sibling_comes_first_then_the_same_model_and_never_a_backend_with_no_method(
 #[test]
 fn an_answer_can_break_twice_and_then_gets_its_first_fault_when_attempts_run_out() {
     let mut sim = continuing(json!({}));
-    sim.play("a", [says(&START), says(&REST[1..]).finish()]).play("b", [resets(&REST[..1]), says(&REST[1..]).finish()]);
+    sim.play("a", [says(&START), says(&REST[1..]).finish()])
+        .play("b", [resets(&REST[..1]), says(&REST[1..]).finish()]);
     assert_eq!(text(sim.call(Ask::chat().prompt(10))), WHOLE);
 
     let mut sim = continuing(json!({ "retry": { "max_attempts": 2 } }));
@@ -144,7 +148,8 @@ fn what_is_unsafe_gets_the_error_and_a_reason_and_no_second_request() {
 #[test]
 fn an_answer_that_has_used_up_its_cap_ends_with_length() {
     let mut sim = continuing(json!({}));
-    let call = sim.play("a", [resets(&START)]).call(Ask::chat().prompt(10).with("max_tokens", json!(3)));
+    let call =
+        sim.play("a", [resets(&START)]).call(Ask::chat().prompt(10).with("max_tokens", json!(3)));
     assert_eq!((call.route(), not_continued(call)), (vec!["a"], Some("nothing_left")));
     assert_eq!(events(call).last().unwrap()["choices"][0]["finish_reason"], "length");
     assert_eq!((text(call), error(call)), (START.concat(), None));

@@ -47,7 +47,9 @@ fn write_if_asked(variable: &str, text: &str) {
 #[test]
 fn the_core_decides_as_recorded() {
     let (mut lines, mut traces, mut words) = (String::new(), String::new(), BTreeSet::new());
-    for (seed, setup) in (0..WORLDS).zip([Setup::DropIn, Setup::Held, Setup::TwoHops].into_iter().cycle()) {
+    for (seed, setup) in
+        (0..WORLDS).zip([Setup::DropIn, Setup::Held, Setup::TwoHops].into_iter().cycle())
+    {
         let setup = if seed < 340 { setup } else { Setup::Relay };
         let kind = match seed {
             ..200 | 340..370 => Kind::Servers,

@@ -83,7 +83,8 @@ fn a_hedge_waits_for_no_slot_and_goes_to_no_troubled_backend() {
     assert_eq!(hedges(sim.traffic(&Ask::chat(), 3, 1)), 0);
 
     let mut sim = hedging(json!({ "routing": { "probe_interval": "1m" } }));
-    sim.play("a", [Script::answers(400, 20)]).play("b", [Script::error(429, &[("retry-after", "60")], "no")]);
+    sim.play("a", [Script::answers(400, 20)])
+        .play("b", [Script::error(429, &[("retry-after", "60")], "no")]);
     assert_eq!(hedges(sim.traffic(&Ask::chat(), 5, 1000)), 1);
 }
 
@@ -92,7 +93,8 @@ fn hedges_stay_within_their_budget() {
     for (ratio, expected) in [(0.1, 28..=36), (0.0, 0..=0)] {
         let config = json!({ "hedge": { "budget_ratio": ratio }, "routing": { "signals": [] } });
         let mut sim = hedging(config);
-        let count = hedges(sim.play("a", [Script::answers(350, 20)]).traffic(&Ask::chat(), 300, 20));
+        let count =
+            hedges(sim.play("a", [Script::answers(350, 20)]).traffic(&Ask::chat(), 300, 20));
         assert!(expected.contains(&count), "{count} hedges at {ratio}");
     }
 }
@@ -119,7 +121,8 @@ fn a_stuck_backend_is_left_its_probes_cost_little_and_it_returns() {
     sim.traffic(&Ask::chat(), 20, 200);
     let calls = sim.play("a", [Script::opens()]).traffic(&Ask::chat(), 150, 200);
     assert!(sent_to("a", calls) < 20, "{} calls went there", sent_to("a", calls));
-    let is_probe = |call: &&Story| call.timelines.iter().any(|it| it.choice.as_deref() == Some("probe"));
+    let is_probe =
+        |call: &&Story| call.timelines.iter().any(|it| it.choice.as_deref() == Some("probe"));
     let waits: Vec<_> = calls.iter().filter(is_probe).map(first_token_ms).collect();
     assert!(waits.len() >= 3 && waits.iter().all(|ms| *ms == 200.0), "{waits:?}");
     assert!(calls.iter().all(|call| first_token_ms(call) <= 400.0));
@@ -132,6 +135,9 @@ fn a_stuck_backend_is_left_its_probes_cost_little_and_it_returns() {
 fn a_client_that_leaves_closes_both() {
     let mut sim = hedging(json!({}));
     sim.play("a", [Script::silent()]).play("b", [Script::silent()]);
-    assert_eq!(attempts(sim.call(Ask::chat().leaving_after(500))), ["first client_gone", "hedge client_gone"]);
+    assert_eq!(
+        attempts(sim.call(Ask::chat().leaving_after(500))),
+        ["first client_gone", "hedge client_gone"]
+    );
     assert!(sim.status().backends.iter().all(|backend| backend.in_flight == 0));
 }

@@ -30,7 +30,8 @@ pub fn error(call: &Story) -> Option<String> {
 pub fn attempts(call: &Story) -> Vec<String> {
     let mut timelines: Vec<_> = call.timelines.iter().collect();
     timelines.sort_by_key(|timeline| timeline.attempt);
-    let words = timelines.iter().map(|it| [it.kind.clone(), Some(it.outcome.clone()), it.retry.clone()]);
+    let words =
+        timelines.iter().map(|it| [it.kind.clone(), Some(it.outcome.clone()), it.retry.clone()]);
     words.map(|words| words.into_iter().flatten().collect::<Vec<_>>().join(" ")).collect()
 }
 

@@ -66,7 +66,7 @@ fn routed_unread(Exchange { case, setup, .. }: &Exchange, difference: &Differenc
 
 fn front_hop_headers(exchange: &Exchange, difference: &Difference) -> bool {
     let stamps = [header::CALL, header::START, header::ENVOY_ATTEMPT_COUNT];
-    exchange.setup == Setup::TwoHops
+    matches!(exchange.setup, Setup::TwoHops | Setup::Relay)
         && difference.header(Side::Request).is_some_and(|name| stamps.contains(&name))
         && difference.ours.len() == 1
 }
@@ -123,7 +123,7 @@ fn stream_without_length(Exchange { case, .. }: &Exchange, difference: &Differen
 
 fn inner_http2(exchange: &Exchange, difference: &Difference) -> bool {
     let Difference { part: Part::Header(name), plain, ours, .. } = difference else { return false };
-    exchange.setup == Setup::TwoHops
+    matches!(exchange.setup, Setup::TwoHops | Setup::Relay)
         && match name.as_str() {
             "cookie" => *ours == [plain.join(&b"; "[..])],
             "connection" => exchange.case.kind == Kind::WebSocket && *ours == ["upgrade"],

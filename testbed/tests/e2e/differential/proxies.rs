@@ -19,7 +19,7 @@ impl Proxies {
         let http2 = version == Version::HTTP_2;
         let launch = Launch::default();
         let plain = Envoy::start_raw(&plain_bootstrap(backend, http2), &launch).await.unwrap();
-        let guarded = Setup::GUARDED.map(async |setup| {
+        let guarded = Setup::ALL_GUARDED.map(async |setup| {
             let envoy = seats::in_turn(Envoy::start(generated(backend, http2, setup))).await;
             (setup, envoy.unwrap())
         });

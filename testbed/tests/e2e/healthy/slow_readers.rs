@@ -27,7 +27,7 @@ fn assert_tells_of_the_bare_reset(timeline: &Timeline) {
 async fn clients_that_stop_reading_get_no_backend_blamed() {
     for setup in Setup::GUARDED {
         let endless = Script::new().raw_for_ever(token_of_4_kb().repeat(16), ms(0));
-        let rig = Scenario::new(endless).setup(setup).start().await;
+        let rig = Scenario::new(endless).setup(setup).never_relayed().start().await;
 
         let unread = join_all((0..CLIENTS).map(|_| open(&rig))).await;
 
@@ -48,6 +48,7 @@ mod volume {
     #[ignore = "takes up to a minute: run `make soak`"]
     async fn nor_do_clients_that_read_12_mb_at_200_kb_a_second() {
         let rig = Scenario::new(Script::new().raw(token_of_4_kb().repeat(3000)).raw(CHAT.body))
+            .never_relayed()
             .config(json!({"deadlines": {"stall": "3s", "total": "2m"}}))
             .start()
             .await;

@@ -7,7 +7,7 @@ mod intact;
 mod large;
 mod progress;
 mod requests;
-mod sdks;
+pub mod sdks;
 mod signature;
 
 #[path = "../../../../filter/core/tests/wire/frames.rs"]

@@ -1,6 +1,7 @@
 //! The providers' official clients, through Envoy. `make test-sdks` installs them and runs this.
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokenclock::mock::Received;
 use tokenclock_core::wire::{Api, Operation};
 use tokio::process::Command;
@@ -64,12 +65,10 @@ fn answer(request: &Received) -> Script {
     }
 }
 
-async fn run(program: &str, arguments: &[&str]) -> Vec<Seen> {
+/// Runs a program of `sdks/`, and reads the lines of JSON that it prints.
+pub async fn run<T: DeserializeOwned>(program: &str, arguments: &[&str]) -> Vec<T> {
     let mut command = Command::new(program);
-    command
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../sdks"))
-        .args(arguments)
-        .args(CASES);
+    command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../sdks")).args(arguments);
     // The clients would otherwise take a proxy, a key or another server from the environment.
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.env("AWS_EC2_METADATA_DISABLED", "true");
@@ -92,9 +91,11 @@ async fn official_clients_finish_healthy_streams_and_raise_on_the_rest() {
     rig.b.play_with(answer);
     let url = rig.envoy.url();
     let backend = rig.a.url();
-    let for_python = ["clients.py", url, backend.trim_start_matches("http://")];
-    let for_node = ["clients.mjs", url];
-    let (python, node) = tokio::join!(run(&python, &for_python), run("node", &for_node));
+    let for_python =
+        [&["clients.py", url, backend.trim_start_matches("http://")][..], &CASES].concat();
+    let for_node = [&["clients.mjs", url][..], &CASES].concat();
+    let (python, node): (Vec<Seen>, Vec<Seen>) =
+        tokio::join!(run(&python, &for_python), run("node", &for_node));
     assert_eq!(python.len() + node.len(), CLIENTS.len() * CASES.len());
 
     let requests = [rig.a.requests(), rig.b.requests()].concat();

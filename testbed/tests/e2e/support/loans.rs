@@ -53,7 +53,7 @@ impl Loan {
     }
 
     /// Stops Envoy, which then serves no other test.
-    pub(super) fn stop(&mut self) {
+    pub fn stop(&mut self) {
         self.0 = None;
     }
 

@@ -74,6 +74,11 @@ impl Scenario {
         Self { setup: if setup == Setup::TwoHops { two_hops() } else { setup }, ..self }
     }
 
+    /// For a test of a limit of two hops that the relay does not have.
+    pub fn never_relayed(self) -> Self {
+        Self { setup: if self.setup == Setup::Relay { Setup::TwoHops } else { self.setup }, ..self }
+    }
+
     /// Changes the filter's configuration key by key, at any depth. `null` removes a key.
     pub fn config(mut self, change: Value) -> Self {
         self.changes.push(change);
