@@ -320,6 +320,8 @@ fn some_answers_are_never_continued() {
         (Api::Chat, FIRST.delta(json!({"reasoning_content": "Hm"})), Some(Reasoning)),
         (Api::Chat, FIRST.tokens(&["<th", "ink>"]), Some(Reasoning)),
         (Api::Chat, FIRST.delta(json!({"tool_calls": [{"index": 0}]})), Some(ToolCall)),
+        (Api::Chat, Writer(Api::Completions, 1).tokens(&FOX), Some(OtherOutput)),
+        (Api::Chat, FIRST.tokens(&["</think>"]), Some(Reasoning)),
         (Api::Chat, FIRST.delta(json!({"refusal": "No"})), Some(OtherOutput)),
         (Api::Chat, FIRST.delta(json!({"audio": {"data": "AA"}})), Some(OtherOutput)),
         (Api::Chat, FIRST.tokens(&["HALF"]).replace("HALF", "\\ud83c"), Some(OtherOutput)),

@@ -282,12 +282,22 @@ pub fn check_case(case: &Case) -> bool {
     let (mut sent, mut usage) = (request(dialect), None);
     // If the first attempt has delivered nothing, the answer bears a later one's names.
     let mut first = None;
+    // A token of white space that is not ASCII is trimmed, but counts as a word.
+    let mut is_counted = !text.chars().any(|it| it.is_whitespace() && !it.is_ascii_whitespace());
+    let mut was_held = false;
     for number in 1.. {
         let prefill = prefill_of(&sent);
         let rest = text.strip_prefix(prefill).expect("the prefill is the answer's beginning");
         assert_eq!(prefill, prefill.trim_end(), "{case:?}");
-        let start: String = prefill.trim_ascii_start().chars().take(6).collect();
-        let seems_echo = !start.is_empty() && rest.trim_ascii_start().starts_with(&start);
+        let begins_alike = |chars: usize| {
+            [prefill, prefill.trim_ascii_start()].iter().any(|text| {
+                !text.is_empty() && rest.starts_with(&text.chars().take(chars).collect::<String>())
+            })
+        };
+        let seems_echo = begins_alike(6);
+        // Tokens that were held back go out as one event, which blurs their count at a later break.
+        is_counted &= !was_held;
+        was_held |= begins_alike(1);
         let (mut left, mut written, mut new) = (prefill.len(), 0, Vec::new());
         for token in tokens {
             written += u64::from(left > 0);
@@ -307,9 +317,8 @@ pub fn check_case(case: &Case) -> bool {
         }
         assert!(text.starts_with(&relay.heard().text), "{case:?}");
         if played.is_err() {
-            let head = &prefill.trim_ascii_start().as_bytes()[..3.min(start.len())];
-            let recurs =
-                prefill.as_bytes().windows(head.len()).filter(|it| *it == head).count() > 1;
+            let head = (1..=4).rev().find_map(|len| prefill.get(..len)).unwrap().as_bytes();
+            let recurs = prefill.as_bytes()[1..].windows(head.len()).any(|it| it == head);
             assert!(echoes && (prefill.len() < 8 || recurs), "{case:?}");
             return false;
         }
@@ -331,9 +340,12 @@ pub fn check_case(case: &Case) -> bool {
     let heard = relay.heard();
     let unbroken = hear(dialect, Writer(dialect, first.unwrap()).whole(0, tokens).as_bytes());
     assert_eq!(heard, Heard { usage: heard.usage, ..unbroken }, "{case:?}");
-    // A token of white space that is not ASCII is trimmed, but counts as a word.
-    let is_counted = !text.chars().any(|it| it.is_whitespace() && !it.is_ascii_whitespace());
-    assert!(usage.is_none() || !is_counted || heard.usage == usage, "{heard:?} from {case:?}");
+    let total = |usage: Option<(u64, u64)>| usage.map(|(input, output)| input + output);
+    if usage.is_some() && is_counted {
+        assert_eq!(heard.usage, usage, "{case:?}");
+    } else if usage.is_some() {
+        assert!(total(heard.usage) >= total(usage), "{heard:?} from {case:?}");
+    }
     true
 }
 

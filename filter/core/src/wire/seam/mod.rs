@@ -102,7 +102,9 @@ impl Seam {
                 self.delivered.add_repeat(event.get(text.clone()).unwrap_or_default());
             }
             Unit::Filler => {}
-            Unit::Output | Unit::Event => self.delivered.add(event, &Parts::read(self.form, event)),
+            Unit::Output | Unit::Event => {
+                self.delivered.add(event, &Parts::read(self.form, event, unit))
+            }
             Unit::Error | Unit::Unread => self.delivered.lose_track(),
         }
         Ok(())
@@ -121,7 +123,11 @@ impl Seam {
                 .any(|it| text.as_bytes().ends_with(it))
         };
         // Chat templates rewrite a message that has these tags. Some open the first in the prompt.
-        if text.contains("<think>") || text.contains("</think>") {
+        let is_think_tag = |at: usize| {
+            let name = text.get(at + 1..).unwrap_or_default();
+            name.strip_prefix('/').unwrap_or(name).starts_with("think>")
+        };
+        if memchr::memchr_iter(b'<', text.as_bytes()).any(is_think_tag) {
             Some(NotContinued::Reasoning)
         } else if self.stops.iter().any(|stop| ends_with_start_of(stop)) {
             Some(NotContinued::StopSequence)
@@ -144,12 +150,6 @@ impl Seam {
     pub fn ending(&self, cap: Option<u64>) -> Option<Vec<u8>> {
         let cap = [cap, self.default_cap()].into_iter().flatten().min();
         ending::write(self.form, &self.delivered, cap).map(String::into_bytes)
-    }
-
-    /// Whether the backend has said why the answer is over. If not, an [`ending`](Self::ending)
-    /// is one for a cap that is used up.
-    pub fn is_finished(&self) -> bool {
-        self.delivered.is_finished()
     }
 
     /// Starts the next attempt, and gives the edits to the original body, of which `facts` is a

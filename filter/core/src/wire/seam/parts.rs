@@ -6,6 +6,7 @@ use super::Form;
 use crate::names::NotContinued;
 use crate::wire::json::Scanner;
 use crate::wire::shape::{Json, Shape, Sink, Value, ignored, leaf, object};
+use crate::wire::units::Unit;
 
 pub const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
@@ -79,7 +80,7 @@ impl Sink for Parts {
 }
 
 impl Parts {
-    pub fn read(form: Form, event: &[u8]) -> Self {
+    pub fn read(form: Form, event: &[u8], unit: &Unit) -> Self {
         let mut parts = Self::default();
         let mut scanner = Scanner::new(match form {
             Form::Chat => &CHAT,
@@ -118,6 +119,9 @@ impl Parts {
                 Err(_) => parts.refuse_if(true, NotContinued::OtherOutput),
             }
         }
+        // The stream's reader knows of more places for output than are named here.
+        let is_output = matches!(unit, Unit::Output | Unit::Repeat { .. });
+        parts.refuse_if(is_output && parts.text.is_empty(), NotContinued::OtherOutput);
         parts
     }
 

@@ -52,7 +52,9 @@ impl Splice {
                 out.extend_from_slice(event);
                 Ok(())
             }
-            Unit::Repeat { .. } | Unit::Output | Unit::Event => self.join(event, delivered, out),
+            Unit::Repeat { .. } | Unit::Output | Unit::Event => {
+                self.join(event, unit, delivered, out)
+            }
         };
         self.has_diverged = result.is_err();
         result
@@ -61,10 +63,11 @@ impl Splice {
     fn join(
         &mut self,
         event: &[u8],
+        unit: &Unit,
         delivered: &mut Delivered,
         out: &mut Vec<u8>,
     ) -> Result<(), Diverged> {
-        let mut parts = Parts::read(self.form, event);
+        let mut parts = Parts::read(self.form, event, unit);
         if parts.kind == Kind::Blank {
             return Ok(());
         }
@@ -161,7 +164,7 @@ impl Splice {
     /// Sends text that was held back, in the last event that brought some of it.
     fn release(&mut self, text: String, delivered: &mut Delivered, out: &mut Vec<u8>) {
         let event = core::mem::take(&mut self.held);
-        let mut parts = Parts::read(self.form, &event);
+        let mut parts = Parts::read(self.form, &event, &Unit::Output);
         parts.text = text;
         let mut edits = Vec::new();
         edits.extend(text_edit(&parts));
