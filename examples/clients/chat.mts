@@ -13,6 +13,7 @@ const ADVICE = {
   stall_timeout: "the answer is partial; offer to continue it",
   slow_stream: "the answer is partial; offer to continue it",
   truncated: "the answer is partial; offer to continue it",
+  answer_too_large: "the answer is over the proxy's limit; ask for less",
   total_timeout: "the time is spent; ask for less, or allow more",
   invalid_header: "a header of this client is malformed",
   upload_timeout: "the request stopped on its way; send it again",

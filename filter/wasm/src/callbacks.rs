@@ -27,6 +27,10 @@ fn new_root(id: u32) -> Box<dyn RootContext> {
 struct SdkRoot(Root<Envoy>);
 
 impl Context for SdkRoot {
+    fn on_http_call_response(&mut self, token: u32, _: usize, _: usize, _: usize) {
+        self.0.end_callout(token);
+    }
+
     fn on_done(&mut self) -> bool {
         self.0.retire();
         true

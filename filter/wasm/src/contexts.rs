@@ -65,6 +65,10 @@ impl<H: Host> Root<H> {
         self.jobs.take_message(self.id, queue);
     }
 
+    pub fn end_callout(&self, token: u32) {
+        self.jobs.end_callout(self.id, token);
+    }
+
     pub fn new_stream(&self, id: u32) -> Http<H> {
         let part = match self.root_id.as_str() {
             root_id::WRITER => Part::Writer(self.jobs.clone(), self.id, None),
@@ -137,7 +141,7 @@ impl<H: Host> Http<H> {
 
     pub fn end_callout(&self, token: u32) {
         if let Part::Filter(worker, Role::Guarded) = &self.part {
-            worker.with(|worker| worker.end_callout(self.id, token));
+            worker.with(|worker| worker.end_callout(token));
         }
     }
 

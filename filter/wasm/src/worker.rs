@@ -104,6 +104,10 @@ impl<H: Host> Jobs<H> {
         }
     }
 
+    pub fn end_callout(&self, root: u32, token: u32) {
+        self.lines.end_callout(token).inspect(|line| self.tend(root, line));
+    }
+
     /// For the writer, which has no configuration of its own: gives a request that may be a call a line.
     pub fn open_line(&self, root: u32, id: u32) -> Option<Line> {
         let block = self.host.headers(Side::Request);
@@ -233,12 +237,8 @@ impl<H: Host> Worker<H> {
         self.on_stream(id, |stream, env| stream.response_body(env, piece))
     }
 
-    /// A callout that this carrier has made has ended.
-    pub fn end_callout(&mut self, id: u32, token: u32) {
-        if let Some(line) = self.carriers.get(&id) {
-            line.end_callout(token);
-            self.jobs.tend(self.root, line);
-        }
+    pub fn end_callout(&self, token: u32) {
+        self.jobs.end_callout(self.root, token);
     }
 
     /// For a response that is not guarded: no backend may ask the front hop for a retry.

@@ -161,8 +161,9 @@ fn both_clients_have_advice_for_every_reason() -> Result<()> {
     for client in ["chat.py", "chat.mts"] {
         let source =
             std::fs::read_to_string(format!("{ROOT}/examples/clients/{client}"))?.replace('"', "");
-        for reason in
-            Outcome::ALL.iter().filter(|it| !matches!(it, Outcome::Ok | Outcome::ClientGone))
+        for reason in Outcome::ALL
+            .iter()
+            .filter(|it| !matches!(it, Outcome::Ok | Outcome::ClientGone | Outcome::Superseded))
         {
             assert!(source.contains(&format!("  {reason}: ")), "{client} lacks {reason}");
         }

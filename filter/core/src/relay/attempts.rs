@@ -69,6 +69,11 @@ impl Attempts {
         self.join(number).is_some() && self.leave(number)
     }
 
+    /// An attempt whose pass has not come.
+    pub fn expected(&self) -> Option<u32> {
+        self.alive.iter().find(|it| it.past.is_some()).map(|it| it.number)
+    }
+
     /// Says whether it was alive.
     pub fn leave(&mut self, number: u32) -> bool {
         let before = self.alive.len();

@@ -16,6 +16,7 @@ pub use outlet::ResponseHead;
 pub(crate) use splice::{Methods, Prospect};
 
 use core::cell::RefCell;
+use core::time::Duration;
 use std::rc::Rc;
 
 use self::attempts::Attempts;
@@ -29,6 +30,9 @@ use crate::headers::Headers;
 use crate::names::Cause;
 use crate::request::{Request, head};
 use crate::time::Instant;
+
+/// How long after its `total` the relay looks at a call, whose passes have ended it by then.
+const LAST_LOOK: Duration = Duration::from_secs(1);
 
 /// The whole seconds for which the client of this request may hear nothing, if there is a limit.
 pub fn longest_silence(config: &Config, headers: &Headers) -> Option<u64> {
@@ -65,6 +69,7 @@ struct Parts {
     /// Its name for [`Guard::poll`].
     id: u32,
     timer: Option<Instant>,
+    total_due: Instant,
     attempts: Attempts,
     outlet: Outlet,
     splice: Splice,
@@ -76,6 +81,7 @@ impl Relay {
         let relay = Self(Rc::new(RefCell::new(Parts {
             id,
             timer: None,
+            total_due: arrived + request.total() + LAST_LOOK,
             attempts: Attempts::new(arrived),
             outlet: Outlet::new(request),
             splice: Splice::new(guard, request),
@@ -119,9 +125,13 @@ impl Relay {
 
     /// Follows [`Guard::poll`], on the guard that made the relay.
     pub fn wake(&self, guard: &mut Guard, now: Instant) {
+        // Only a pass keeps deadlines, so one that never comes must not hold the call for ever.
+        let overdue = self.with(|it| it.attempts.expected().filter(|_| now >= it.total_due));
+        overdue.flatten().into_iter().for_each(|number| self.lose(number));
         self.with(|it| {
             guard.timers().cancel(it.id, &mut it.timer);
-            if let Some(due) = it.outlet.keep_alive(now) {
+            let total_due = Some(it.total_due).filter(|due| now < *due);
+            if let Some(due) = it.outlet.keep_alive(now).into_iter().chain(total_due).min() {
                 guard.timers().wake_by(it.id, &mut it.timer, due);
             }
         });

@@ -3,6 +3,7 @@
 use core::cell::RefCell;
 use std::rc::Rc;
 
+use hashbrown::HashMap;
 use tokenclock_core::client::Change;
 use tokenclock_core::names::header;
 use tokenclock_core::relay::{End, Order, Relay, ResponseHead};
@@ -29,7 +30,28 @@ enum Stage {
 #[derive(Clone)]
 pub struct Line(Rc<RefCell<State>>);
 
+/// Lines by a number. Clones share them.
+#[derive(Clone, Default)]
+pub struct Index(Rc<RefCell<HashMap<u32, Line>>>);
+
+impl Index {
+    pub fn insert(&self, number: u32, line: &Line) {
+        _ = self.0.try_borrow_mut().map(|mut lines| lines.insert(number, line.clone()));
+    }
+
+    pub fn remove(&self, number: u32) -> Option<Line> {
+        self.0.try_borrow_mut().ok()?.remove(&number)
+    }
+
+    pub fn get(&self, number: u32) -> Option<Line> {
+        self.0.try_borrow().ok()?.get(&number).cloned()
+    }
+}
+
 struct State {
+    /// The VM's callouts, by their tokens. The SDK tells of a callout's end to whichever context's
+    /// callback has made it, which in an errand is some root's.
+    by_token: Index,
     /// The writer's root context.
     root: u32,
     /// Its `line` is the writer's context.
@@ -60,10 +82,17 @@ struct Callout {
 
 /// What the callbacks of its streams tell it. Each of these is about Envoy's current context.
 impl Line {
-    pub fn new(root: u32, ticket: Ticket) -> Self {
+    pub fn new(root: u32, ticket: Ticket, by_token: Index) -> Self {
         let (holder, carrier) = (None, None);
-        let state =
-            State { root, ticket, holder, stage: Stage::Nothing, has_errand: false, carrier };
+        let state = State {
+            by_token,
+            root,
+            ticket,
+            holder,
+            stage: Stage::Nothing,
+            has_errand: false,
+            carrier,
+        };
         Self(Rc::new(RefCell::new(state)))
     }
 
@@ -94,7 +123,7 @@ impl Line {
             let (head, callouts) = (None, Vec::new());
             it.carrier =
                 Some(Box::new(Carrier { context, relay, body_len, cluster, head, callouts }));
-            it.follow_orders(host, &mut |_| ());
+            it.follow_orders(self, host, &mut |_| ());
             host.enter(context).then_some(())
         });
     }
@@ -153,7 +182,11 @@ impl Line {
 
     /// The client's stream or the carrier has closed.
     pub fn shut(&self) {
-        self.with(|it| Some(core::mem::replace(&mut it.stage, Stage::Shut)));
+        self.with(|it| {
+            it.stage = Stage::Shut;
+            it.carrier.as_ref()?.callouts.iter().for_each(|own| _ = it.by_token.remove(own.token));
+            Some(())
+        });
     }
 
     fn with<R>(&self, work: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
@@ -193,20 +226,26 @@ impl Line {
     pub fn run_errand(&self, host: &impl Host, cancel: &mut dyn FnMut(u32)) {
         self.with(|it| {
             it.has_errand = false;
-            it.follow_orders(host, cancel);
+            it.follow_orders(self, host, cancel);
             if it.stage == Stage::Nothing { it.reply(host) } else { it.flush(host) }
         });
     }
 }
 
 impl State {
-    fn follow_orders(&mut self, host: &impl Host, cancel: &mut dyn FnMut(u32)) -> Option<()> {
+    fn follow_orders(
+        &mut self,
+        line: &Line,
+        host: &impl Host,
+        cancel: &mut dyn FnMut(u32),
+    ) -> Option<()> {
         let carrier = self.carrier.as_mut()?;
         loop {
             match carrier.relay.next_order()? {
                 Order::Start(attempt) => {
                     match carrier.call(host, Ticket { attempt: Some(attempt), ..self.ticket }) {
                         Some(token) => {
+                            self.by_token.insert(token, line);
                             carrier.callouts.push(Callout { attempt, token, context: None })
                         }
                         None => carrier.relay.lose(attempt),

@@ -18,36 +18,33 @@ mod ticket;
 pub use line::Line;
 pub use ticket::Ticket;
 
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use std::rc::Rc;
 
-use hashbrown::HashMap;
 use tokenclock_core::client::Change;
 use tokenclock_core::names::header;
 
+use self::line::Index;
 use crate::host::{Host, Side};
 
-/// A VM's lines, by the id of the client's stream. Clones share them.
+/// A VM's lines. Clones share them.
 #[derive(Clone, Default)]
-pub struct Lines(Rc<Registry>);
-
-#[derive(Default)]
-struct Registry {
+pub struct Lines {
     /// Tells this VM from one that has had its place before, or has another module.
-    vm: Cell<Option<u64>>,
-    lines: RefCell<HashMap<u32, Line>>,
+    vm: Rc<Cell<Option<u64>>>,
+    /// By the id of the client's stream.
+    by_id: Index,
+    by_token: Index,
 }
 
 impl Lines {
     /// For the writer: gives the current request a line, and a ticket to find it by.
     pub fn open(&self, host: &impl Host, root: u32, id: u32, longest_silence: Option<u64>) -> Line {
-        let vm = self.0.vm.get().unwrap_or_else(|| host.now().as_micros());
-        self.0.vm.set(Some(vm));
+        let vm = self.vm.get().unwrap_or_else(|| host.now().as_micros());
+        self.vm.set(Some(vm));
         let ticket = Ticket { vm, line: id, attempt: None };
-        let line = Line::new(root, ticket);
-        if let Ok(mut lines) = self.0.lines.try_borrow_mut() {
-            lines.insert(id, line.clone());
-        }
+        let line = Line::new(root, ticket, self.by_token.clone());
+        self.by_id.insert(id, &line);
         host.change_header(
             Side::Request,
             &Change::Set(header::RELAY, ticket.write(longest_silence)),
@@ -61,18 +58,21 @@ impl Lines {
         self.find(ticket).filter(|_| ticket.attempt.is_none()).inspect(|line| line.set_holder(id))
     }
 
+    /// Gives the line whose callout has ended, if that is still open.
+    pub fn end_callout(&self, token: u32) -> Option<Line> {
+        self.by_token.remove(token).inspect(|line| line.end_callout(token))
+    }
+
     pub fn close(&self, line: &Line) {
         line.shut();
-        if let Ok(mut lines) = self.0.lines.try_borrow_mut() {
-            lines.remove(&line.id());
-        }
+        self.by_id.remove(line.id());
     }
 
     pub fn get(&self, id: u32) -> Option<Line> {
-        self.0.lines.try_borrow().ok()?.get(&id).cloned()
+        self.by_id.get(id)
     }
 
     pub fn find(&self, ticket: Ticket) -> Option<Line> {
-        self.get(ticket.line).filter(|_| self.0.vm.get() == Some(ticket.vm))
+        self.get(ticket.line).filter(|_| self.vm.get() == Some(ticket.vm))
     }
 }

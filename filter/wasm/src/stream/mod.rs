@@ -211,7 +211,7 @@ impl Stream {
         if self.link.is_attempt() {
             return Step::from(match !piece.is_last() && actions.iter().any(ends_attempt) {
                 true => self.response.reset(&env.host),
-                false => self.response.drop_piece(&env.host, piece),
+                false => self.response.drop_piece(&env.host, piece, env.guard.config.buffer_limit),
             });
         }
         for action in actions {

@@ -109,10 +109,14 @@ impl ResponseSide {
         self.state = State::Relayed;
     }
 
-    /// Ends a callback whose bytes the relay has taken. Envoy would keep them for the callout.
-    pub fn drop_piece(&mut self, host: &impl Host, piece: Piece) -> Flow {
+    /// Ends a callback whose bytes the relay has taken. Envoy would keep them for the callout. A pause
+    /// spares each token the rest of its way there.
+    pub fn drop_piece(&mut self, host: &impl Host, piece: Piece, buffer_limit: usize) -> Flow {
         self.buffer.discard(host);
-        self.buffer.forward(host, piece)
+        if piece.is_last() || most_buffered(buffer_limit) == 0 {
+            return self.buffer.forward(host, piece);
+        }
+        self.buffer.pause()
     }
 
     /// Closes the stream of a relayed attempt, and with it the backend's request.
