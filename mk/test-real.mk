@@ -12,7 +12,7 @@ REAL_MODEL ?= $(REAL)/smollm2-q8.gguf
 
 .PHONY: test-real lint-converter
 
-test-real: testbed $(SDK_PYTHON_READY) $(LLAMA_SERVER) $(REAL_MODEL) ## Guard two real llama.cpp servers for the openai client
+test-real: testbed $(SDK_PYTHON_READY) $(LLAMA_SERVER) $(REAL_MODEL) ## Guard two real llama.cpp servers for the openai client, and continue their broken answers
 	TOKENCLOCK=$(TOKENCLOCK) LLAMA_SERVER=$(LLAMA_SERVER) REAL_MODEL=$(REAL_MODEL) \
 		$(SDK_PYTHON) testbed/real/test_llama_cpp.py
 

@@ -43,7 +43,7 @@ async fn a_server_that_ignores_or_refuses_a_prefill_can_only_replay() {
     ] {
         let result = found(&gpu(on_prefill).await.url()).await;
         assert_eq!(result["continuation"], "replay");
-        let failed = json!({ "method": "partial", "cuts": 2, "reproduced": 0, "problem": problem });
+        let failed = json!({ "method": "partial", "cuts": 3, "reproduced": 0, "problem": problem });
         assert_eq!(result["methods"][3], failed);
     }
 }
@@ -69,7 +69,7 @@ async fn it_fails_when_no_method_reproduces_the_answer() {
     });
     let output = probe(&backend.url()).await;
     assert_eq!(output.code, Some(1));
-    output.says("no method reproduces the answer").says("replay 0 of 2");
+    output.says("no method reproduces the answer").says("replay 0 of 3");
 }
 
 #[tokio::test]

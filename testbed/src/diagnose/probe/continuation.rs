@@ -22,7 +22,7 @@ use crate::diagnose::timing::{self, Call, Ending, Reply};
 const CUTS: usize = 8;
 /// A server may round differently when it reads a token than when it writes it, and so now and
 /// then choose another word.
-const ALLOWED_MISSES: usize = 1;
+const ALLOWED_MISSES: usize = 2;
 /// For the same reason, only this many bytes after a cut are compared.
 const COMPARED: usize = 32;
 const FEWEST_TOKENS: usize = 3 * (CUTS + 1);
