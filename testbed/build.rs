@@ -41,7 +41,7 @@ fn build_module(workspace: &Path, out_dir: &Path) -> Result<PathBuf, String> {
     let target_dir = out_dir.ancestors().nth(3).unwrap_or(out_dir).join("filter");
     let output = Command::new(env::var_os("CARGO").ok_or("cargo set no CARGO")?)
         .args([
-            "build",
+            "rustc",
             "--locked",
             "--package",
             "tokenclock-wasm",
@@ -50,6 +50,7 @@ fn build_module(workspace: &Path, out_dir: &Path) -> Result<PathBuf, String> {
             "--target",
             TARGET,
         ])
+        .args(["--", "-Clink-arg=--compress-relocations"])
         .current_dir(workspace)
         .env("CARGO_TARGET_DIR", &target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)

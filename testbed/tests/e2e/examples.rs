@@ -101,6 +101,8 @@ async fn exercise(program: &str, client: &str) -> Result<()> {
     let budget = humantime::parse_duration(rig.a.requests()[0].header(header::BUDGET).unwrap())?;
     assert!(secs(5) < budget && budget <= secs(8), "{budget:?}");
 
+    // Only the relay can tell the client why.
+    let after_reset = if two_hops() == Setup::Relay { "upstream_error" } else { "truncated" };
     let begun = || Script::new().role().tokens(2, ms(1));
     for (model, budget, script, reason, partial) in [
         ("m", "20", Script::silent(), "first_token_timeout", ""),
@@ -108,7 +110,7 @@ async fn exercise(program: &str, client: &str) -> Result<()> {
         ("slow", "20", begun().tokens(50, ms(200)), "slow_stream", "a0 a1 "),
         ("m", "2", begun().tokens(900, ms(20)), "total_timeout", "a0 a1 "),
         ("m", "20", begun(), "truncated", "a0 a1 "),
-        ("m", "20", begun().wait(ms(200)).reset(), "truncated", "a0 a1 "),
+        ("m", "20", begun().wait(ms(200)).reset(), after_reset, "a0 a1 "),
         ("m", "20", begun().error_event(500), "upstream_error", "a0 a1 "),
         ("m", "20", Script::error(400), "upstream_error", ""),
     ] {

@@ -90,6 +90,11 @@ impl Relay {
         relay
     }
 
+    /// No attempt that starts now can have anything to do for longer than this.
+    pub fn time_left(&self, now: Instant) -> Duration {
+        self.with(|it| it.total_due - now).unwrap_or_default() + LAST_LOOK
+    }
+
     pub fn has_orders(&self) -> bool {
         self.with(|it| it.attempts.has_orders()).unwrap_or(false)
     }

@@ -83,11 +83,11 @@ impl Splice {
             Ok(seam) => seam,
             Err(reason) => return Prospect::None(*reason),
         };
-        if let Some(reason) = seam.obstacle() {
-            return Prospect::None(reason);
-        }
         if let Some(ending) = seam.ending(self.cap) {
             return Prospect::End(ending);
+        }
+        if let Some(reason) = seam.obstacle() {
+            return Prospect::None(reason);
         }
         let (mut methods, mut lack) = (Methods::default(), NotContinued::NoMethod);
         for &declared in &self.declared {

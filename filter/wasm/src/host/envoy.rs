@@ -127,8 +127,14 @@ impl Host for Envoy {
         _ = hostcalls::send_http_response(status.into(), Vec::new(), Some(body));
     }
 
-    fn call_out(&self, cluster: &str, headers: Vec<(&str, &str)>, body: &[u8]) -> Option<u32> {
-        hostcalls::dispatch_http_call(cluster, headers, Some(body), Vec::new(), Duration::ZERO).ok()
+    fn call_out(
+        &self,
+        cluster: &str,
+        headers: Vec<(&str, &str)>,
+        body: &[u8],
+        limit: Duration,
+    ) -> Option<u32> {
+        hostcalls::dispatch_http_call(cluster, headers, Some(body), Vec::new(), limit).ok()
     }
 
     fn reset(&self) {

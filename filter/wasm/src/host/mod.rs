@@ -111,8 +111,14 @@ pub trait Host: Store + Sink + Clone + 'static {
     /// Resets the stream, once the current callback has returned.
     fn reset(&self);
 
-    /// Starts a request with no time limit. The context of this callback hears of its end, by this token.
-    fn call_out(&self, cluster: &str, headers: Vec<(&str, &str)>, body: &[u8]) -> Option<u32>;
+    /// Starts a request. The context of this callback hears of its end, by this token.
+    fn call_out(
+        &self,
+        cluster: &str,
+        headers: Vec<(&str, &str)>,
+        body: &[u8],
+        limit: Duration,
+    ) -> Option<u32>;
 
     /// From now on the queue's messages wake the current root context.
     fn register_queue(&self, name: &str) -> Option<u32>;

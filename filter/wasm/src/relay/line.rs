@@ -308,6 +308,9 @@ impl Carrier {
         let texts = kept.map(|(name, value)| Some((*name, str::from_utf8(value).ok()?)));
         let own = [(header::RELAY, &*ticket), (header::ENVOY_ATTEMPT_COUNT, &*count)];
         let headers = texts.chain(own.map(Some)).collect::<Option<_>>()?;
-        (body.len() == self.body_len).then(|| host.call_out(&self.cluster, headers, &body))?
+        // Should the VM die, this is what closes a silent backend's request.
+        let limit = self.relay.time_left(host.now());
+        (body.len() == self.body_len)
+            .then(|| host.call_out(&self.cluster, headers, &body, limit))?
     }
 }

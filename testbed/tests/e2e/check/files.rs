@@ -246,6 +246,7 @@ async fn a_filter_in_its_own_file_is_found_beside_a_copied_bootstrap() -> Result
 async fn a_running_envoy_is_checked_by_its_config_dump() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let rig = Scenario::new(healthy())
+        .never_relayed()
         .spec(|spec| spec.tuning.route = json!({"timeout": null}))
         .start()
         .await;

@@ -19,7 +19,7 @@ pub struct Listed {
     covers: fn(&Exchange, &Difference) -> bool,
 }
 
-pub const LISTED: [Listed; 9] = [
+pub const LISTED: [Listed; 10] = [
     Listed { name: "Labels on the reply", covers: labels },
     Listed { name: "The chosen backend", covers: chosen_backend },
     Listed { name: "Routing before the body is read", covers: routed_unread },
@@ -29,6 +29,7 @@ pub const LISTED: [Listed; 9] = [
     Listed { name: "Uncompressed answers to small calls", covers: uncompressed_answer },
     Listed { name: "Streams with no length", covers: stream_without_length },
     Listed { name: "HTTP/2 between the hops", covers: inner_http2 },
+    Listed { name: "Requests with a length", covers: request_with_length },
 ];
 
 /// The name of the entry that covers a difference. None covers a change to a signed header.
@@ -127,6 +128,15 @@ fn inner_http2(exchange: &Exchange, difference: &Difference) -> bool {
         && match name.as_str() {
             "cookie" => *ours == [plain.join(&b"; "[..])],
             "connection" => exchange.case.kind == Kind::WebSocket && *ours == ["upgrade"],
+            _ => false,
+        }
+}
+
+fn request_with_length(Exchange { case, setup, .. }: &Exchange, difference: &Difference) -> bool {
+    (case.kind, *setup) == (Kind::StreamingCall, Setup::Relay)
+        && match difference.header(Side::Request) {
+            Some("content-length") => difference.ours == [case.request.bytes().len().to_string()],
+            Some("transfer-encoding") => difference.ours.is_empty(),
             _ => false,
         }
 }

@@ -125,8 +125,7 @@ async fn when_a_replica_dies_its_siblings_finish_a_hundred_streams_on_one_connec
 
     let call = |index| rig.spawn(&Call::chat().prompt(format!("question {index}")));
     let streams: Vec<_> = (0..100).map(call).collect();
-    let in_flight = || rig.replicas.iter().map(|it| it.counts().in_flight).sum::<usize>();
-    rig.replicas[0].wait_until(|counts| counts.in_flight > 0 && in_flight() == 100).await.unwrap();
+    rig.wait_for_status(|status| status.backends[0].in_flight == 100).await;
     sleep(ms(400)).await;
     rig.replicas[0].stop().await;
 

@@ -74,7 +74,7 @@ impl Scenario {
         Self { setup: if setup == Setup::TwoHops { two_hops() } else { setup }, ..self }
     }
 
-    /// For a test of a limit of two hops that the relay does not have.
+    /// For a test of what is true only of two hops.
     pub fn never_relayed(self) -> Self {
         Self { setup: if self.setup == Setup::Relay { Setup::TwoHops } else { self.setup }, ..self }
     }

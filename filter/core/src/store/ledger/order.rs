@@ -31,7 +31,7 @@ impl<'a> Scene<'a> {
         let mut fronts: Vec<_> =
             table.rows.iter().flat_map(|row| table.fronts(row)).chain(fronts).collect();
         let scene = Self { table, own, fronts: Vec::new() };
-        fronts.sort_unstable_by_key(|front| scene.rank(front.owner, front.claim));
+        crate::sorting::sort_by_key(&mut fronts, |front| scene.rank(front.owner, front.claim));
         Self { fronts, ..scene }
     }
 

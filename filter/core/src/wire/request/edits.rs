@@ -34,8 +34,8 @@ pub fn apply_edits(body: &[u8], edits: &[Edit]) -> Vec<u8> {
     edited
 }
 
-pub fn sort_edits(edits: &mut [Edit]) {
-    edits.sort_unstable_by_key(|edit| edit.range.start);
+pub fn sort_edits(edits: &mut Vec<Edit>) {
+    crate::sorting::sort_by_key(edits, |edit| edit.range.start);
 }
 
 /// An object to which members can be added. They go first, so that a long prompt need not move.

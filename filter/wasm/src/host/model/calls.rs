@@ -129,7 +129,7 @@ impl Host for ModelHost {
         only_in_relay()
     }
 
-    fn call_out(&self, _: &str, _: Vec<(&str, &str)>, _: &[u8]) -> Option<u32> {
+    fn call_out(&self, _: &str, _: Vec<(&str, &str)>, _: &[u8], _: Duration) -> Option<u32> {
         only_in_relay()
     }
 
