@@ -284,7 +284,7 @@ impl Fleet {
     pub fn claim_again(&mut self, now: Instant, entrant: &Entrant) -> Admitted {
         let limits = QueueLimits { all: u32::MAX, class: u32::MAX };
         let admitted = self.ledger.enter(now, entrant, limits, u64::MAX, false);
-        self.rounds.note_change_of_mind(now, &mut self.ledger);
+        self.rounds.note_change_of_mind(now, &mut self.ledger, admitted == Admitted::Queued);
         self.rounds.hurry(now, &self.ledger);
         admitted
     }

@@ -16,6 +16,9 @@ const LINES_PER_LOOK: usize = 8;
 /// The most waiters that look in that time, so that a long queue moves without taking a whole core.
 const WAITERS_PER_LOOK: u8 = 32;
 
+/// One that only moves to another line gains nothing by haste, so it counts as this many more.
+const SURCHARGE: u8 = 7;
+
 /// Once one has changed its choice, all lines look, but no more often than this.
 const LOOK_AT_ALL: Duration = Duration::from_millis(500);
 
@@ -46,7 +49,10 @@ impl Rounds {
         self.due = ledger.has_waiters().then(|| self.due.filter(|_| is_on_break).unwrap_or(now));
     }
 
-    pub fn note_change_of_mind(&mut self, now: Instant, ledger: &mut Ledger) {
+    pub fn note_change_of_mind(&mut self, now: Instant, ledger: &mut Ledger, still_waits: bool) {
+        if still_waits {
+            self.have_looked = self.have_looked.saturating_add(SURCHARGE);
+        }
         if now >= self.next_look_at_all {
             self.next_look_at_all = now + LOOK_AT_ALL;
             ledger.mark_stale(usize::MAX);

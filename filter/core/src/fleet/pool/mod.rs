@@ -21,7 +21,7 @@ use core::time::Duration;
 use hashbrown::HashMap;
 
 use self::members::{MOST_REPLICAS, Members};
-use self::outlook::Outlook;
+use self::outlook::{Outlook, Roll};
 use self::steering::Steering;
 use super::health::{ServerHealth, State};
 use super::report::Report;
@@ -91,6 +91,7 @@ pub struct Pool {
     members: Shared<Members>,
     /// In the members' order.
     replicas: Vec<Replica>,
+    roll: Roll,
     places: HashMap<ReplicaKey, usize>,
     /// The address that Envoy has last shown this worker as the only one; empty for none at all.
     single: Option<String>,
@@ -174,6 +175,7 @@ impl Pool {
     fn outlook(&self, setting: Setting<'_>, from: &Viewpoint<'_>) -> Outlook<'_> {
         Outlook::new(
             &self.replicas,
+            &self.roll,
             self.members.copy().hosts,
             self.steering.terms(from),
             setting,
@@ -190,6 +192,7 @@ impl Pool {
             backend: backend.into(),
             members: namespace.value(&format!("replicas/{backend}")),
             replicas: Vec::new(),
+            roll: Roll::default(),
             places: HashMap::new(),
             single: None,
             watched_at: Instant::default(),
@@ -206,8 +209,9 @@ impl Pool {
             return;
         }
         self.watched_at = now;
-        let watched = self.replicas.iter_mut().filter(|it| it.is_watched && !it.is_absent);
-        watched.for_each(|replica| replica.server.refresh());
+        for &place in self.roll.watched() {
+            self.replicas.get_mut(place).into_iter().for_each(|replica| replica.server.refresh());
+        }
     }
 
     pub(super) fn refresh_all(&mut self) {
@@ -305,6 +309,7 @@ impl Pool {
     ) -> steering::Plan {
         let outlook = Outlook::new(
             &self.replicas,
+            &self.roll,
             self.members.copy().hosts,
             self.steering.terms(from),
             setting,
@@ -321,7 +326,7 @@ impl Pool {
         load: Load<'_>,
     ) -> Option<ReplicaKey> {
         let has_had_a_rest = self.steering.count_call();
-        if !self.present().any(|replica| replica.is_watched) || !self.steering.terms(from).steers {
+        if self.roll.watched().is_empty() || !self.steering.terms(from).steers {
             return None;
         }
         let slots = setting.backend.max_concurrent_per_replica.unwrap_or(u32::MAX);
@@ -426,6 +431,7 @@ impl Pool {
                 replica.since = member.since;
             }
         }
+        self.roll = Roll::of(&self.replicas);
     }
 
     fn replica_mut(&mut self, key: ReplicaKey) -> Option<&mut Replica> {

@@ -16,8 +16,34 @@ pub struct Terms {
     pub searches: bool,
 }
 
+/// The replicas that are present. Most are spotless, and a call need not look at those one by one.
+#[derive(Default)]
+pub struct Roll {
+    spotless: Vec<ReplicaKey>,
+    /// By their places.
+    watched: Vec<usize>,
+}
+
+impl Roll {
+    pub fn of(replicas: &[Replica]) -> Self {
+        let mut roll = Self::default();
+        for (place, replica) in replicas.iter().enumerate().filter(|(_, it)| !it.is_absent) {
+            match replica.is_watched {
+                true => roll.watched.push(place),
+                false => roll.spotless.push(replica.key),
+            }
+        }
+        roll
+    }
+
+    pub fn watched(&self) -> &[usize] {
+        &self.watched
+    }
+}
+
 pub struct Outlook<'a> {
     replicas: &'a [Replica],
+    spotless: &'a [ReplicaKey],
     pub hosts: u32,
     pub terms: Terms,
     /// The replica that has made what the request refers to.
@@ -33,6 +59,7 @@ pub struct Outlook<'a> {
 impl<'a> Outlook<'a> {
     pub fn new(
         replicas: &'a [Replica],
+        roll: &'a Roll,
         hosts: u32,
         terms: Terms,
         setting: Setting<'_>,
@@ -46,7 +73,7 @@ impl<'a> Outlook<'a> {
             [] => Vec::new(),
             _ => present().map(|replica| replica.key).filter(is_avoided).collect(),
         };
-        let count = present().count() as u32;
+        let count = (roll.spotless.len() + roll.watched.len()) as u32;
         let reachable = if !terms.steers || terms.searches { hosts.max(count) } else { count };
         let is_exhausted = maker.is_some() || avoided.len() as u32 >= reachable;
         if is_exhausted {
@@ -54,9 +81,20 @@ impl<'a> Outlook<'a> {
         }
         let may_go =
             |it: &&Replica| maker.is_none_or(|key| key == it.key) && !avoided.contains(&it.key);
-        let watched = present().filter(|replica| replica.is_watched).filter(may_go);
+        let watched = roll.watched.iter().filter_map(|place| replicas.get(*place)).filter(may_go);
         let watched = watched.map(|it| (it.key, it.server.view(setting, from))).collect();
-        Self { replicas, hosts, terms, maker, watched, avoided, is_exhausted, present: count }
+        let spotless = &roll.spotless;
+        Self {
+            replicas,
+            spotless,
+            hosts,
+            terms,
+            maker,
+            watched,
+            avoided,
+            is_exhausted,
+            present: count,
+        }
     }
 
     /// Hosts that Envoy has and the filter does not know.
@@ -66,10 +104,9 @@ impl<'a> Outlook<'a> {
 
     /// The replicas that the request may go to, each with its rank and whether its last call failed.
     pub fn offers(&self) -> impl Iterator<Item = (ReplicaKey, Rank, bool)> {
-        let spotless = self.replicas.iter().filter(|it| !it.is_absent && !it.is_watched);
-        let spotless = spotless.filter(|it| !self.avoided.contains(&it.key));
+        let spotless = self.spotless.iter().filter(|key| self.avoided.iter().all(|it| it != *key));
         let watched = self.watched.iter().map(|(key, it)| (*key, it.rank(), it.has_open_failure));
-        spotless.map(|replica| (replica.key, Rank::Healthy, false)).chain(watched)
+        spotless.map(|key| (*key, Rank::Healthy, false)).chain(watched)
     }
 
     /// Of the troubled replicas, the one that should serve.
