@@ -107,8 +107,7 @@ impl Guard {
         if due(self.upkeep) {
             self.upkeep = Some(now + UPKEEP);
             self.fleet.renew_lease(now);
-            let status = self.outline(now);
-            self.metrics.set_gauges(&status, false);
+            self.set_gauges(now, false);
         }
         self.fleet.next_waiter(now).or_else(|| Some((self.timers.take_due(now)?, Wake::Timer)))
     }
@@ -137,21 +136,26 @@ impl Guard {
     pub fn status(&mut self, now: Instant) -> Status {
         self.fleet.refresh(now);
         self.fleet.refresh_replicas();
-        self.outline(now)
+        self.read_status(now, false)
     }
 
-    /// The status, in which the figures of healthy replicas may be old.
-    fn outline(&mut self, now: Instant) -> Status {
+    fn read_status(&mut self, now: Instant, for_gauges: bool) -> Status {
         self.write_batch(now);
         self.fleet.refresh(now);
-        telemetry::fleet::status(&self.fleet, &self.config, now)
+        telemetry::fleet::status(&self.fleet, &self.config, now, for_gauges)
+    }
+
+    fn set_gauges(&mut self, now: Instant, retiring: bool) {
+        let status = self.read_status(now, true);
+        let pools = self.fleet.backends().iter().map(|backend| backend.pool().present().count());
+        self.metrics.set_gauges(&status, &pools.collect::<Vec<_>>(), retiring);
     }
 
     /// Must be called before a guard is dropped, as after a reload.
     pub fn retire(&mut self, now: Instant) {
         if self.upkeep.is_some() {
-            let status = self.status(now);
-            self.metrics.set_gauges(&status, true);
+            self.fleet.refresh_replicas();
+            self.set_gauges(now, true);
         }
     }
 

@@ -10,7 +10,8 @@ use crate::policy::routing::View;
 use crate::sorting::sort_by;
 use crate::time::Instant;
 
-pub fn status(fleet: &Fleet, config: &Config, now: Instant) -> Status {
+/// `for_gauges` leaves the spotless replicas out, since a large pool has many and they need only be counted.
+pub fn status(fleet: &Fleet, config: &Config, now: Instant, for_gauges: bool) -> Status {
     let backend = |backend: &Backend| {
         // The last rule is `default`, which is always shown, and first.
         let rules = config.rules.iter().rev().enumerate();
@@ -22,8 +23,9 @@ pub fn status(fleet: &Fleet, config: &Config, now: Instant) -> Status {
             health(rule, &view, backend.health_under(rule))
         };
         let (settings, pool) = (backend.settings(), backend.pool());
+        let shown = pool.present().filter(|it| !for_gauges || it.is_watched());
         let mut replicas: Vec<_> =
-            pool.present().filter_map(|it| replica(fleet, backend, it, config, now)).collect();
+            shown.filter_map(|it| replica(fleet, backend, it, config, now)).collect();
         sort_by(&mut replicas, |one, other| one.address.cmp(&other.address));
         BackendStatus {
             name: settings.name.clone(),

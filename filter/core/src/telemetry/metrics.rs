@@ -197,10 +197,11 @@ impl Metrics {
     }
 
     /// A worker that is `retiring` clears the loaded gauges, or a backend that a reload has removed
-    /// would raise its alert for ever. Its successor sets those that still hold.
-    pub fn set_gauges(&mut self, status: &Status, retiring: bool) {
+    /// would raise its alert for ever. Its successor sets those that still hold. `replicas` has each
+    /// backend's number of them, and those that the status does not list are healthy.
+    pub fn set_gauges(&mut self, status: &Status, replicas: &[usize], retiring: bool) {
         self.record(Series::of(Metric::Queued), status.queued.into());
-        for backend in &status.backends {
+        for (backend, replicas) in status.backends.iter().zip(replicas) {
             let of = |metric| Series::of(metric).backend(&backend.name);
             self.record(of(Metric::InFlight), backend.in_flight.into());
             let is_key =
@@ -208,11 +209,13 @@ impl Metrics {
             let refuses_key = !retiring && backend.health.iter().any(is_key);
             self.record(of(Metric::KeyRejected), u8::from(refuses_key).into());
             for state in REPLICA_STATES.into_iter().filter(|_| backend.hosts.is_some()) {
-                let count = backend
-                    .replicas
-                    .iter()
-                    .filter(|it| !retiring && it.health.state == state)
-                    .count();
+                let listed = backend.replicas.iter().filter(|it| it.health.state == state).count();
+                let unlisted = replicas.saturating_sub(backend.replicas.len());
+                let count = match state {
+                    _ if retiring => 0,
+                    "healthy" => listed + unlisted,
+                    _ => listed,
+                };
                 self.record(of(Metric::Replicas).with("state", state), count as f64);
             }
             for health in &backend.health {

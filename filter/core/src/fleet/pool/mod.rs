@@ -83,6 +83,11 @@ impl Replica {
     pub fn server(&self) -> &Server {
         &self.server
     }
+
+    /// If not, it is known to be healthy.
+    pub fn is_watched(&self) -> bool {
+        self.is_watched
+    }
 }
 
 pub struct Pool {
