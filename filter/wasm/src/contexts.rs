@@ -65,6 +65,7 @@ impl<H: Host> Root<H> {
         self.jobs.take_message(self.id, queue);
     }
 
+    #[cfg_attr(test, allow(dead_code, reason = "the model makes no callouts"))]
     pub fn end_callout(&self, token: u32) {
         self.jobs.end_callout(self.id, token);
     }
@@ -139,6 +140,7 @@ impl<H: Host> Http<H> {
         }
     }
 
+    #[cfg_attr(test, allow(dead_code, reason = "the model makes no callouts"))]
     pub fn end_callout(&self, token: u32) {
         if let Part::Filter(worker, Role::Guarded) = &self.part {
             worker.with(|worker| worker.end_callout(token));
