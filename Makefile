@@ -37,9 +37,13 @@ help:
 wasm: ## Build dist/tokenclock.wasm
 	RUSTFLAGS="-C target-feature=+simd128" $(WASM_CARGO) rustc --locked -p tokenclock-wasm --target $(WASM_TARGET) --profile filter \
 		-- -C link-arg=--compress-relocations
-	@mkdir -p dist
-	@# An unchanged file keeps its date, so that the testbed is not built again.
-	@built=$(TARGET_DIR)/$(WASM_TARGET)/filter/tokenclock_wasm.wasm; cmp -s $$built dist/tokenclock.wasm || cp $$built dist/tokenclock.wasm
+	@$(MAKE) --no-print-directory --silent dist/tokenclock.wasm
+
+# This takes a twentieth off its size. The features are named since the stripped module lists none.
+dist/tokenclock.wasm: $(TARGET_DIR)/$(WASM_TARGET)/filter/tokenclock_wasm.wasm
+	mk/need.sh wasm-opt binaryen
+	mkdir -p dist
+	wasm-opt -Os --enable-simd --enable-bulk-memory --enable-sign-ext --enable-nontrapping-float-to-int $< --output $@
 
 # For targets that build or run the testbed.
 filter:

@@ -35,6 +35,8 @@ jobs:
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
+      - if: runner.os == 'macOS'
+        run: brew install binaryen
       - run: make ${{ matrix.target }}
       - name: The tag names this version
         run: test "$(dist/tokenclock --version)" = "tokenclock ${GITHUB_REF_NAME#v}"
