@@ -292,6 +292,10 @@ spec:
           regex: "(state=\\.=(.*?);\\.;)"
         - tag_name: kind
           regex: "(kind=\\.=(.*?);\\.;)"
+        - tag_name: result
+          regex: "(result=\\.=(.*?);\\.;)"
+        - tag_name: tier
+          regex: "(tier=\\.=(.*?);\\.;)"
         # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
         histogram_bucket_settings:
         - match:

@@ -86,6 +86,23 @@ words! {
 }
 
 words! {
+    /// What a client got, however many attempts that took.
+    #[non_exhaustive]
+    CallResult {
+        Ok,
+        /// An error in place of an answer.
+        Failed,
+        /// Part of an answer.
+        Cut,
+        /// The filter had no slot for it.
+        Refused,
+        /// An error for a fault in its own request.
+        Rejected,
+        ClientGone,
+    }
+}
+
+words! {
     /// Why an attempt was made.
     #[non_exhaustive]
     Kind {

@@ -215,6 +215,7 @@ impl<H: Host> Worker<H> {
         claim::claim(&env.host);
         let mut stream = Box::new(stream);
         let step = stream.request_headers(env, &headers, end);
+        stream.tag_span(env);
         self.streams.insert(id, stream);
         (Role::Guarded, self.finish_callback(id, step))
     }
@@ -312,6 +313,7 @@ impl<H: Host> Worker<H> {
         self.read_clock();
         let Some(stream) = self.streams.get_mut(&id) else { return Flow::Continue };
         let step = callback(stream, &mut self.env);
+        stream.tag_span(&mut self.env);
         let line = stream.line().cloned();
         let flow = self.finish_callback(id, step);
         if let Some(line) = line {
@@ -334,7 +336,9 @@ impl<H: Host> Worker<H> {
     /// Works on a stream from outside its own callbacks, if it is still open.
     fn visit<R>(&mut self, id: u32, work: impl FnOnce(&mut Stream, &mut Env<H>) -> R) -> Option<R> {
         let stream = self.streams.get_mut(&id)?;
-        self.env.host.enter(id).then(|| work(stream, &mut self.env))
+        let result = self.env.host.enter(id).then(|| work(stream, &mut self.env))?;
+        stream.tag_span(&mut self.env);
+        Some(result)
     }
 
     fn follow_up(&mut self, stream: u32, followup: Followup) {

@@ -14,6 +14,7 @@ use serde_json::{Map, Value, json};
 use serde_path_to_error::Segment;
 use tokenclock_core::config::{Config, HedgeAfter};
 
+use crate::deploy::envoy::tracing::Tracing;
 use crate::deploy::envoy::{Backend, OnFailure, ProxySettings, Setup, steering};
 use crate::deploy::{additions, blanks, reach};
 use crate::{document, limits};
@@ -41,6 +42,7 @@ pub struct Proxy {
     /// Where Envoy finds the filter's module.
     pub module: PathBuf,
     pub on_failure: OnFailure,
+    pub tracing: Option<Tracing>,
 }
 
 impl Default for Proxy {
@@ -50,6 +52,7 @@ impl Default for Proxy {
             admin: ([127, 0, 0, 1], 9901).into(),
             module: "/etc/envoy/tokenclock.wasm".into(),
             on_failure: OnFailure::default(),
+            tracing: None,
         }
     }
 }
@@ -63,8 +66,8 @@ impl Deployment {
     /// A pool is steered unless the file says otherwise.
     pub fn from_value(file: Value) -> Result<Self> {
         let Value::Object(mut config) = file else { bail!("expected an object with `backends`") };
-        let proxy =
-            config.shift_remove("proxy").map(|proxy| section("proxy", proxy)).transpose()?;
+        let proxy = config.shift_remove("proxy").map(|proxy| section("proxy", proxy));
+        let proxy: Proxy = proxy.transpose()?.unwrap_or_default();
         let mesh = config.shift_remove("mesh").unwrap_or_default();
         let mut backends = take_backends(&mut config)?;
         let names: Vec<_> = backends.iter().map(|backend| backend.name.clone()).collect();
@@ -81,8 +84,12 @@ impl Deployment {
             steering::declare(&mut config);
         }
         parse(&config)?;
+        if let Some(tracing) = &proxy.tracing {
+            tracing.check()?;
+            config["log"]["spans"] = json!(config["log"]["spans"] != false);
+        }
         backends.sort_by_key(|backend| config["routing"]["prefer"][0] != backend.name);
-        Ok(Self { backends, config, proxy: proxy.unwrap_or_default(), mesh })
+        Ok(Self { backends, config, proxy, mesh })
     }
 
     /// The set-up for a file that is given none: two hops, unless it asks for more than they can do.
@@ -159,6 +166,7 @@ impl Deployment {
             listen: self.proxy.listen,
             admin: self.proxy.admin,
             ca_file: ProxySettings::USUAL_CA_FILE.into(),
+            tracing: self.proxy.tracing.clone(),
         })
     }
 }

@@ -29,6 +29,7 @@ use crate::relay::{Dismissal, Leg, Methods, Prospect, Sequel};
 use crate::request::Request;
 use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
+use crate::telemetry::span::{self, Progress};
 use crate::time::Instant;
 use crate::wire::Edit;
 
@@ -455,14 +456,53 @@ impl Exchange {
     /// Gives back the slot, records the attempt, and gives its timeline.
     pub fn close(mut self, env: &mut Env<'_>) -> String {
         self.on_attempt(env, Attempt::release);
-        match self.leg.take() {
-            Some(leg) => leg.close(self.attempt.ended().is_some_and(|(_, how)| how == Outcome::Ok)),
-            None if self.misses_relay(env) => self.limit(Limit::NotRelayed),
-            None => {}
+        if !self.is_relayed() && self.misses_relay(env) {
+            self.limit(Limit::NotRelayed);
         }
+        let ends_call = match self.leg.take() {
+            Some(leg) => leg.close(self.attempt.ended().is_some_and(|(_, how)| how == Outcome::Ok)),
+            None => !(self.history.is_surplus() || env.gate.is_open() && self.history.retries()),
+        };
         if !env.request.may_be_llm_call() {
             return String::new();
         }
+        let (mut record, guard) = (self.record(env), &mut *env.guard);
+        record.result = ends_call.then(|| self.notes.result(&record));
+        let json =
+            self.notes.into_timeline(&record, env.request, &guard.config, guard.fleet()).to_json();
+        guard.record(env.now, record, &json);
+        json
+    }
+
+    /// How far the attempt has got. Its outcome is known as soon as nothing can change it.
+    pub fn progress(&self) -> Progress {
+        let (attempt, answer) = (&self.attempt, self.attempt.answer());
+        let foreseen = || match self.dismissal() {
+            Some(Dismissal::Superseded(_)) => Some(Outcome::Superseded),
+            _ if answer.is_some_and(|it| it.is_final() && it.fault().is_none()) => {
+                Some(Outcome::Ok)
+            }
+            Some(Dismissal::ClientGone) => Some(Outcome::ClientGone),
+            None => None,
+        };
+        Progress {
+            is_admitted: !attempt.is_reading(),
+            is_dispatched: attempt.placement().is_some(),
+            is_located: !attempt.is_unlocated(),
+            has_first_token: answer.is_some_and(Answer::has_first_token),
+            outcome: attempt.outcome().or(attempt.ended().map(|(_, how)| how)).or_else(foreseen),
+            has_ended: attempt.ended().is_some(),
+        }
+    }
+
+    pub fn span(&self, env: &Env<'_>) -> span::Values {
+        let (guard, endpoint) = (&*env.guard, &env.request.head().endpoint);
+        let (notes, record) = (self.notes.clone(), self.record(env));
+        let timeline = notes.into_timeline(&record, env.request, &guard.config, guard.fleet());
+        span::values(&timeline, self.progress(), span::operation(endpoint.task, endpoint.dialect))
+    }
+
+    fn record(&self, env: &Env<'_>) -> AttemptRecord {
         let parts = Parts {
             request: env.request,
             past: self.history.record(),
@@ -471,11 +511,7 @@ impl Exchange {
             decision: self.history.decision(),
             mode: env.gate.mode(),
         };
-        let (record, guard) = (AttemptRecord::of(&parts, env.now), &mut *env.guard);
-        let json =
-            self.notes.into_timeline(&record, env.request, &guard.config, guard.fleet()).to_json();
-        guard.record(env.now, record, &json);
-        json
+        AttemptRecord::of(&parts, env.now)
     }
 }
 

@@ -23,6 +23,8 @@ pub struct History {
     /// Those of the latest response that had any.
     cors: CorsHeaders,
     is_guessed: bool,
+    /// An earlier pass was the call's last, and this one should not have come.
+    is_surplus: bool,
     /// This pass gave the request an output cap where it had none.
     added_cap: bool,
     /// What follows this pass, once it has failed.
@@ -31,7 +33,15 @@ pub struct History {
 
 impl History {
     pub fn new(stamp: Option<Stamp>, record: CallRecord, cors: CorsHeaders) -> Self {
-        Self { stamp, record, cors, is_guessed: false, added_cap: false, decision: None }
+        Self {
+            stamp,
+            record,
+            cors,
+            is_guessed: false,
+            is_surplus: false,
+            added_cap: false,
+            decision: None,
+        }
     }
 
     pub fn load(namespace: &Namespace, stamp: Option<Stamp>, now: Instant, unix_ms: u64) -> Self {
@@ -96,6 +106,10 @@ impl History {
         self.decision.is_some_and(|decision| decision.verdict.retries())
     }
 
+    pub fn is_surplus(&self) -> bool {
+        self.is_surplus
+    }
+
     pub fn may_retry(&self, rule: &Rule) -> bool {
         self.has_front_hop() && rule.retry.max_attempts > 1
     }
@@ -111,6 +125,7 @@ impl History {
         let spent = (self.record.failed >= max_attempts).then_some(Verdict::MaxAttempts);
         let against = self.record.verdict.or(spent).filter(|verdict| !verdict.retries());
         self.decision = against.map(Decision::from);
+        self.is_surplus = against.is_some() && self.record.verdict.is_some();
         against.is_none()
     }
 

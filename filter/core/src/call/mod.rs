@@ -34,6 +34,7 @@ use crate::names::{Kind, Limit};
 use crate::relay::{Leg, Relay};
 use crate::request::{Request, head, stamp};
 use crate::telemetry::notes::Notes;
+use crate::telemetry::span::{self, Progress};
 use crate::time::Instant;
 use crate::wire::Edit;
 
@@ -70,6 +71,8 @@ pub struct Call {
     routes_by_body: bool,
     exchange: Exchange,
     timer: Option<Instant>,
+    /// How far it had got when its span was last asked for.
+    traced: Progress,
 }
 
 impl Call {
@@ -97,7 +100,7 @@ impl Call {
         let gate = Gate::new(enforce_draw, request.rule());
         let routes_by_body =
             !gate.is_open() && forwarding::routes_by_body(&request, gate, guard.fleet());
-        let mut call = Self { request, gate, routes_by_body, exchange, timer: None };
+        let mut call = Self::new(request, gate, routes_by_body, exchange);
         if call.request.head().is_compressed {
             call.limit(Limit::RequestCompressed);
         }
@@ -125,8 +128,7 @@ impl Call {
             Notes::of_request(&guard.config, headers, stamp),
             Some(leg),
         );
-        let mut call =
-            Self { request, gate: Gate::OPEN, routes_by_body: false, exchange, timer: None };
+        let mut call = Self::new(request, Gate::OPEN, false, exchange);
         guard.note_traffic(now);
         call.set_timer(guard, now);
         Some(call)
@@ -319,6 +321,18 @@ impl Call {
         action
     }
 
+    /// With `log.spans`, the proxy asks this after each event: the values for the attempt's span,
+    /// or none if they are the same as the last time.
+    pub fn span(&mut self, guard: &mut Guard, now: Instant) -> span::Values {
+        let progress = self.exchange.progress();
+        let is_call = self.request.may_be_llm_call() || self.traced.is_admitted;
+        if !is_call || !progress.is_admitted || progress == self.traced {
+            return Vec::new();
+        }
+        self.traced = progress;
+        self.on_exchange(guard, now, |exchange, env| exchange.span(env))
+    }
+
     /// Whether the call knows how it ended, so that [`Self::close`] need not be told.
     pub fn is_over(&self) -> bool {
         self.attempt().ended().is_some()
@@ -333,6 +347,10 @@ impl Call {
         }
         guard.timers().cancel(self.attempt().id(), &mut self.timer);
         self.exchange.close(&mut Env { guard, now, request: &self.request, gate: self.gate })
+    }
+
+    fn new(request: Request, gate: Gate, routes_by_body: bool, exchange: Exchange) -> Self {
+        Self { request, gate, routes_by_body, exchange, timer: None, traced: Progress::default() }
     }
 
     fn attempt(&self) -> &Attempt {

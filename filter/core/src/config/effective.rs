@@ -37,7 +37,11 @@ impl Config {
             "paths": paths.collect::<Value>(),
             "region": self.region,
             "status_path": self.status_path,
-            "log": { "timelines": self.log_timelines, "sample_percent": self.log_sample_percent },
+            "log": {
+                "timelines": self.log_timelines,
+                "sample_percent": self.log_sample_percent,
+                "spans": self.log_spans,
+            },
             "retry": { "mark_status": self.mark_status },
             "admission": { "tenant_header": self.tenant_header },
             "backends": backends.collect::<Map<_, _>>(),

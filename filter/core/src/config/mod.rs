@@ -46,6 +46,7 @@ pub struct Config {
     pub status_path: Option<String>,
     pub log_timelines: LogTimelines,
     pub log_sample_percent: f64,
+    pub log_spans: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -249,11 +249,13 @@ section! {
 }
 
 section! {
-    /// Timelines in Envoy's own log.
+    /// Timelines in Envoy's own log, and figures for its tracer.
     Log {
         timelines: LogTimelines,
         /// The share of those timelines that is written, from 0 to 100.
         sample_percent: Number,
+        /// Whether each attempt's figures are set for the tags of its span.
+        spans: bool,
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Attempts {
     record: CallRecord,
     cors: CorsHeaders,
     has_hedged: bool,
+    /// Of those that were alive when the client went, the one that stands for the call.
+    abandoned: Option<u32>,
     /// What became of those that are not alive, and have not ended by themselves.
     dismissal: Dismissal,
 }
@@ -45,6 +47,7 @@ impl Attempts {
             record: CallRecord { arrived, ..CallRecord::default() },
             cors: CorsHeaders::new(),
             has_hedged: false,
+            abandoned: None,
             dismissal: Dismissal::ClientGone,
         };
         attempts.start(Kind::First, attempts.record.clone());
@@ -86,6 +89,7 @@ impl Attempts {
     }
 
     pub fn abandon(&mut self) {
+        self.abandoned = self.alive.first().map(|it| it.number);
         self.dismiss_all_but(None, Dismissal::ClientGone);
     }
 
@@ -107,6 +111,10 @@ impl Attempts {
 
     pub fn has_other_than(&self, number: u32) -> bool {
         self.alive.iter().any(|it| it.number != number)
+    }
+
+    pub fn abandoned(&self) -> Option<u32> {
+        self.abandoned
     }
 
     pub fn has_hedged(&self) -> bool {

@@ -316,10 +316,11 @@ impl Leg {
     }
 
     /// The attempt's stream has closed. If the answer `is_whole`, it has lacked only its last bytes.
-    pub fn close(self, is_whole: bool) {
-        self.relay.with(|Parts { attempts, outlet, splice, .. }| {
+    /// Says whether the call ends with it.
+    pub fn close(self, is_whole: bool) -> bool {
+        self.asks(|Parts { attempts, outlet, splice, .. }| {
             if !attempts.leave(self.number) {
-                return;
+                return attempts.abandoned() == Some(self.number);
             }
             match self.stage {
                 Stage::Dropped { is_followed: true } => {
@@ -332,11 +333,15 @@ impl Leg {
                     attempts.start(kind, past);
                 }
                 _ if attempts.has_any() => {}
-                _ if !outlet.is_open() => outlet.hand_back(),
+                _ if !outlet.is_open() => {
+                    outlet.hand_back();
+                    return false;
+                }
                 Stage::Writing if is_whole => outlet.end_with(&splice.missing_end(), End::Clean),
                 Stage::Trailing if !outlet.is_unread() => outlet.end_with(&[], End::Clean),
                 _ => outlet.fail(splice.take_first_fault()),
             }
-        });
+            !attempts.has_any()
+        })
     }
 }

@@ -39,6 +39,7 @@ enum Metric {
     LongestGap,
     Duration,
     TokenUsage,
+    Calls,
     Attempts,
     Retries,
     ExtraAttempts,
@@ -66,6 +67,7 @@ impl Metric {
             Self::LongestGap => (Histogram, "tokenclock_longest_gap_ms"),
             Self::Duration => (Histogram, "gen_ai_server_request_duration_ms"),
             Self::TokenUsage => (Histogram, "gen_ai_client_token_usage"),
+            Self::Calls => (Counter, "tokenclock_calls_total"),
             Self::Attempts => (Counter, "tokenclock_attempts_total"),
             Self::Retries => (Counter, "tokenclock_retries_total"),
             Self::ExtraAttempts => (Counter, "tokenclock_extra_attempts_total"),
@@ -88,12 +90,12 @@ impl Metric {
 #[derive(Clone, Copy)]
 struct Series<'a> {
     metric: Metric,
-    labels: [Option<(&'static str, &'a str)>; 4],
+    labels: [Option<(&'static str, &'a str)>; 5],
 }
 
 impl<'a> Series<'a> {
     fn of(metric: Metric) -> Self {
-        Self { metric, labels: [None; 4] }
+        Self { metric, labels: [None; 5] }
     }
 
     fn backend(self, name: &'a str) -> Self {
@@ -150,6 +152,16 @@ impl Metrics {
             |metric| Series::of(metric).backend(backend.unwrap_or("none")).rule(&attempt.rule.name);
         let mut record = |series, value: Option<f64>| value.map(|it| self.record(series, it));
 
+        if let Some(result) = attempt.result {
+            let fallbacks = &attempt.rule.routing.fallback;
+            let tier = match attempt.backend.filter(|_| attempt.reason.is_some()) {
+                None => "none",
+                Some(id) if fallbacks.contains(&id) => "fallback",
+                Some(_) => "preferred",
+            };
+            let calls = of(Metric::Calls).with("result", result.as_str()).with("tier", tier);
+            record(calls.with("mode", mode.as_str()), Some(1.0));
+        }
         let attempts = of(Metric::Attempts).with("reason", outcome.as_str());
         record(attempts.with("mode", mode.as_str()), Some(1.0));
         if let (Some(decision), Mode::Enforce) = (attempt.decision, mode) {
@@ -177,7 +189,7 @@ impl Metrics {
         }
         record(of(Metric::Duration), Some(to_ms(spans.total)));
 
-        if (if mode == Mode::Observe { attempt.ended_as } else { outcome }) == Outcome::Ok {
+        if attempt.real_outcome() == Outcome::Ok {
             record(of(Metric::CompletedRequests), Some(1.0));
             if attempt.task == Task::TokenCount {
                 return;

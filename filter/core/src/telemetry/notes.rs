@@ -11,7 +11,9 @@ use crate::attempt::throttle;
 use crate::config::{BackendId, Config};
 use crate::fleet::Fleet;
 use crate::headers::{Headers, label};
-use crate::names::{Cause, Continuation, Limit, Mode, NotContinued, header};
+use crate::names::{
+    CallResult, Cause, Continuation, Kind, Limit, Mode, NotContinued, Outcome, header,
+};
 use crate::request::Request;
 use crate::request::stamp::Stamp;
 use crate::store::keys::key_of;
@@ -23,7 +25,7 @@ const REQUEST_IDS: [&str; 5] =
 const PROCESSING_TIMES: [&str; 2] = ["openai-processing-ms", "x-amzn-bedrock-invocation-latency"];
 
 /// The fields mean what those of [`Timeline`] do.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Notes {
     request_id: Option<String>,
     call_id: Option<String>,
@@ -90,6 +92,25 @@ impl Notes {
 
     pub fn set_not_continued(&mut self, reason: Option<NotContinued>) {
         self.not_continued = reason;
+    }
+
+    /// What the client got, if this attempt is the call's last.
+    pub fn result(&self, record: &AttemptRecord) -> CallResult {
+        let is_refusal = matches!(self.cause, Some(Cause::Rejected | Cause::ContextLength));
+        match record.real_outcome() {
+            Outcome::Ok => CallResult::Ok,
+            Outcome::ClientGone => CallResult::ClientGone,
+            _ if self.not_continued == Some(NotContinued::NothingLeft) => CallResult::Ok,
+            _ if record.kind == Kind::Continuation || record.spans.first_token.is_some() => {
+                CallResult::Cut
+            }
+            Outcome::QueueFull | Outcome::QueueTimeout => CallResult::Refused,
+            Outcome::InvalidHeader | Outcome::UploadTimeout | Outcome::RequestTooLarge => {
+                CallResult::Rejected
+            }
+            Outcome::UpstreamError if is_refusal => CallResult::Rejected,
+            _ => CallResult::Failed,
+        }
     }
 
     pub fn into_timeline(

@@ -8,7 +8,7 @@ use crate::attempt::life::Attempt;
 use crate::attempt::placement::Reason;
 use crate::config::{BackendId, Rule};
 use crate::gaps::GapStats;
-use crate::names::{Kind, Mode, Outcome, ReplicaChoice, Task};
+use crate::names::{CallResult, Kind, Mode, Outcome, ReplicaChoice, Task};
 use crate::policy::retry::Decision;
 use crate::request::Request;
 use crate::store::calls::CallRecord;
@@ -31,6 +31,8 @@ pub struct AttemptRecord {
     /// How it ended in the event. In observe mode that may differ from `outcome`.
     pub ended_as: Outcome,
     pub decision: Option<Decision>,
+    /// What the client got, if this is the call's last attempt.
+    pub result: Option<CallResult>,
     pub spans: Spans,
     /// The estimate, if the whole body was read.
     pub estimated_input: Option<u64>,
@@ -92,10 +94,16 @@ impl AttemptRecord {
             outcome: attempt.outcome().unwrap_or(ended_as),
             ended_as,
             decision,
+            result: None,
             spans: spans(parts, end),
             estimated_input: (!request.is_uploading()).then(|| attempt.input_tokens()),
             output: attempt.answer().filter(|answer| !answer.has_error_status()).map(output),
         }
+    }
+
+    /// What became of it, and not what enforcing would have made of it.
+    pub fn real_outcome(&self) -> Outcome {
+        if self.mode == Mode::Observe { self.ended_as } else { self.outcome }
     }
 
     /// By the backend's count, or else by the estimate.

@@ -155,6 +155,10 @@ fn check_worlds(setup: Setup, seeds: u64, kinds_of_outcome: usize) {
         let in_flight: u32 = status.backends.iter().map(|backend| backend.in_flight).sum();
         assert!(status.backends[0].replicas.iter().all(|it| it.in_flight == 0), "seed {seed}");
         assert_eq!((in_flight, status.queued), (0, 0), "seed {seed}: a slot is still held");
+        world.sim.run(200);
+        let counted = |label| world.sim.memory.metric(&["tokenclock_calls_total", label]) as usize;
+        let whole = world.sim.calls.iter().filter(|call| call.result().0 == "ok");
+        assert_eq!((counted(""), counted("result=.=ok")), (50, whole.count()), "seed {seed}");
     }
     assert_eq!(outcomes.len(), kinds_of_outcome, "the worlds are too tame: {outcomes:?}");
 }

@@ -1,6 +1,7 @@
 //! Reads Envoy's own account of a response that it made, or a stream that it ended.
 
 use tokenclock_core::names::Cause;
+use tokenclock_core::telemetry::span::BY_PEER;
 
 use crate::host::{Host, Property};
 
@@ -8,11 +9,10 @@ use crate::host::{Host, Property};
 pub fn cause_in_envoy(host: &impl Host) -> Option<Cause> {
     let details = host.text_property(Property::ResponseDetails);
     let has = |part| details.contains(part);
-    let by_peer = ["via_upstream", "downstream_remote", "http2.remote_", "client_disconnect"];
     if has("upstream_reset") || has("no_healthy_upstream") {
         let refused = has("remote_connection_failure") && !has("TLS");
         Some(if refused { Cause::Refused } else { Cause::Connection })
     } else {
-        (!details.is_empty() && !by_peer.into_iter().any(has)).then_some(Cause::Proxy)
+        (!details.is_empty() && !BY_PEER.into_iter().any(has)).then_some(Cause::Proxy)
     }
 }

@@ -27,6 +27,7 @@ use tokenclock_core::client::{Action, Change, Reply, strip_mark};
 use tokenclock_core::guard::{Guard, Wake};
 use tokenclock_core::headers::Headers;
 use tokenclock_core::names::{Cause, Limit, header};
+use tokenclock_core::telemetry::span;
 use tokenclock_core::time::Instant;
 
 use self::cause::cause_in_envoy;
@@ -334,6 +335,16 @@ impl Stream {
         self.response.run_task(&env.host, task, self.call.unfinished());
     }
 
+    /// After each event, while this stream is Envoy's current context.
+    pub fn tag_span(&mut self, env: &mut Env<impl Host>) {
+        if env.guard.config.log_spans {
+            self.call
+                .span(&mut env.guard, env.now)
+                .iter()
+                .for_each(|(name, value)| tag(env, name, value));
+        }
+    }
+
     pub fn close(mut self, env: &mut Env<impl Host>) {
         self.locate(env);
         let cause = if self.call.is_over() { None } else { cause_in_envoy(&env.host) };
@@ -359,6 +370,9 @@ impl Stream {
             }
             Piece::Body { end: true, .. } => {
                 let relay = self.call.hand_over(&mut env.guard, line.id())?;
+                if env.guard.config.log_spans {
+                    tag(env, "kind", span::CARRIER);
+                }
                 line.carry(&env.host, self.id, relay, self.request.buffered());
                 Some(Followup::Carry)
             }
@@ -465,6 +479,10 @@ impl Stream {
         }
         done
     }
+}
+
+fn tag(env: &Env<impl Host>, name: &str, value: &str) {
+    env.host.set_filter_state(&[span::PREFIX, name].concat(), value);
 }
 
 /// The relay has told the client what there was to tell.

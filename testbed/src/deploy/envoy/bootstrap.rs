@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{OnFailure, ProxySettings, clusters, document, listeners, metrics, module};
+use super::{OnFailure, ProxySettings, clusters, document, listeners, metrics, module, tracing};
 
 /// The name of the HTTP filter, its plugin and its VM.
 pub const FILTER: &str = "tokenclock";
@@ -111,7 +111,7 @@ pub fn assemble(proxy: &ProxySettings, filter: Value) -> Result<Value> {
 
 fn check(proxy: &ProxySettings) -> Result<()> {
     ensure!(!proxy.backends.is_empty(), "a proxy needs at least one backend");
-    let mut names = BTreeSet::from([INNER, UNKNOWN]);
+    let mut names = BTreeSet::from([INNER, UNKNOWN, tracing::COLLECTOR]);
     for backend in &proxy.backends {
         ensure!(names.insert(&backend.name), "the backend name `{}` is taken", backend.name);
     }

@@ -25,6 +25,9 @@ pub fn all(proxy: &ProxySettings) -> Result<Vec<Value>> {
     for backend in &proxy.backends {
         clusters.push(for_backend(proxy, backend)?);
     }
+    if let Some(tracing) = &proxy.tracing {
+        clusters.push(for_backend(proxy, &tracing.collector())?);
+    }
     let nowhere = json!({ "cluster_name": UNKNOWN });
     clusters.push(
         json!({ "#": "It has no hosts, on purpose.", "name": UNKNOWN, "load_assignment": nowhere }),

@@ -8,6 +8,7 @@ use tokenclock_core::names::header;
 
 use super::bootstrap::{FRONT, INNER, extension, socket};
 use super::document::extend;
+use super::tracing::{self, Tracing};
 use super::{
     OnFailure, ProxySettings, Setup, held_resets, http2, inner_hop, relay, removal, routes,
     steering,
@@ -30,6 +31,12 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
     let limit = proxy.holding_limit();
     let mut to_backends = manager(proxy, limit, filters, routes::to_backends(proxy)?);
     to_backends["access_log"] = access_logs();
+    let tracer = proxy.tracing.as_ref().map(Tracing::on_listener).transpose()?;
+    if let Some(tracer) = &tracer {
+        to_backends["tracing"] = tracer.clone();
+        let tags = json!({ "#": "These need Envoy 1.37 or later.", "custom_tags": tracing::custom_tags() });
+        extend(&mut to_backends["tracing"], tags);
+    }
     extend(&mut to_backends, held_resets::local_replies(proxy));
     if proxy.has_pool() {
         let mappers = &mut to_backends["local_reply_config"]["mappers"];
@@ -53,7 +60,10 @@ pub fn all(proxy: &ProxySettings, filter: Value) -> Result<Vec<Value>> {
     });
     let writer = is_relay.then(|| relay::writer(proxy));
     let front_filters = writer.into_iter().chain([router(json!({}))]).collect();
-    let to_inner = manager(proxy, proxy.buffer_limit, front_filters, routes::to_inner(proxy));
+    let mut to_inner = manager(proxy, proxy.buffer_limit, front_filters, routes::to_inner(proxy));
+    if let Some(tracer) = tracer {
+        to_inner["tracing"] = tracer;
+    }
     // Only HTTP/2 reaches the second hop, so its window is what makes room for a held request.
     Ok(vec![
         front(proxy, proxy.buffer_limit, to_inner),

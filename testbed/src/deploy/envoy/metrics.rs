@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 /// The labels that the filter writes into its metrics' names.
-pub const LABELS: [&str; 10] = [
+pub const LABELS: [&str; 12] = [
     "backend",
     "rule",
     "input_band",
@@ -14,6 +14,8 @@ pub const LABELS: [&str; 10] = [
     "signal",
     "state",
     "kind",
+    "result",
+    "tier",
 ];
 
 const WAIT_MS: &[u32] = &[

@@ -24,6 +24,7 @@ pub mod routes;
 mod running;
 mod settings;
 pub mod steering;
+pub mod tracing;
 
 pub use backend::{Address, Backend, Resolve};
 pub use running::{PATIENCE, RunningEnvoy, last_lines};

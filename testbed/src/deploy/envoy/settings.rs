@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokenclock_core::config::Config;
 
 use super::Backend;
+use super::tracing::Tracing;
 
 /// The filter's own default for `buffer_limit`.
 pub const DEFAULT_BUFFER_LIMIT: u32 = 1 << 20;
@@ -76,6 +77,7 @@ pub struct ProxySettings {
     pub buffer_limit: u32,
     /// The certificates that HTTPS backends are verified against, unless they name their own.
     pub ca_file: PathBuf,
+    pub tracing: Option<Tracing>,
 }
 
 impl ProxySettings {

@@ -194,13 +194,15 @@ impl Spec {
             admin: self.admin,
             buffer_limit: self.buffer_limit,
             ca_file: self.ca_file.clone(),
+            tracing: None,
         }
     }
 
-    /// Takes all of `settings` but their set-up.
+    /// Takes all of `settings` but their set-up and their tracer.
     pub(crate) fn with_settings(self, settings: ProxySettings) -> Self {
         let ProxySettings {
             setup: _,
+            tracing: _,
             backends,
             config,
             module,

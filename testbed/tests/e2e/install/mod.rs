@@ -3,7 +3,7 @@
 pub mod clients;
 pub mod estate;
 mod fetch;
-mod generate;
+pub mod generate;
 pub mod held_resets;
 mod https;
 pub mod pools;

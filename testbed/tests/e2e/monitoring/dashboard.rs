@@ -85,7 +85,12 @@ fn queries() -> Result<Vec<String>> {
     });
     let records = strings(&rules, "record").into_iter().map(String::from);
     let alerts = strings(&rules["groups"][1], "expr").into_iter();
-    let measured = alerts.filter_map(|alert| alert.split(['>', '<']).next().map(String::from));
+    // What is measured stands before the first comparison, which may be inside a divisor.
+    let measured = alerts.filter_map(|alert| {
+        let start = alert.split(['>', '<']).next()?;
+        let open = start.matches('(').count() - start.matches(')').count();
+        Some(format!("{start}{}", ")".repeat(open)))
+    });
     Ok(panels.chain(variables).chain(records).chain(measured).collect())
 }
 
@@ -111,6 +116,10 @@ async fn every_query_returns_data_during_a_fault_run() -> Result<()> {
             rig.a.play_once(Script::new().role().tokens(2, ms(20)).hang());
             rig.a.play_once(Script::error(500));
             rig.calls(&Call::chat(), 2, 1).await;
+            for replica in replicas.iter().chain([&*rig.a]) {
+                replica.play_once(Script::new().role().tool_call("f").hang());
+            }
+            rig.chat().await;
         }
     };
     let all_answered = async {

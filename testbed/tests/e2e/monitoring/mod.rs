@@ -1,6 +1,9 @@
-//! What operators look at: the dashboard, the alerts, the runbook and `tokenclock status`.
+//! What operators look at: the dashboard, the alerts, spans, the runbook and `tokenclock status`.
 
+mod calls;
 mod dashboard;
+pub mod otlp;
+pub mod spans;
 mod status;
 
 use std::collections::BTreeSet;

@@ -152,7 +152,8 @@ async fn a_stall_inside_an_event_too_large_to_keep_back_resets_the_stream() {
     let cases = cases.map(|case| case.then(Script::hang));
     let rig = scenario(Setup::TwoHops).alone().start().await;
     for exchange in play(&rig, &cases, 8).await {
-        if exchange.index == 1 {
+        // The relay keeps back an event of any size.
+        if exchange.index == 1 || two_hops() == Setup::Relay {
             exchange.assert_cut(Outcome::StallTimeout);
             continue;
         }

@@ -127,6 +127,7 @@ pub(super) fn config(mut written: written::Config) -> Result<Config> {
         region: written.region.take(),
         status_path: written.status_path.take(),
         log_timelines: log.timelines.unwrap_or_default(),
+        log_spans: log.spans.unwrap_or_default(),
         log_sample_percent: top
             .number("log.sample_percent", log.sample_percent, PERCENT)?
             .unwrap_or(100.0),

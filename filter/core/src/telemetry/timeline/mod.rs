@@ -3,7 +3,7 @@
 //! It never holds prompt or answer text, or credentials. What was not observed is `null`.
 //! Fields are only ever added, and readers ignore those they do not know.
 
-mod json;
+pub(super) mod json;
 
 use std::collections::BTreeMap;
 
