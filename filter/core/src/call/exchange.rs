@@ -24,7 +24,9 @@ use crate::config::{self, BackendId, HedgeAfter};
 use crate::fleet::Upstream;
 use crate::guard::Guard;
 use crate::headers::Headers;
-use crate::names::{Cause, Choice, Kind, Limit, Outcome, ReplicaChoice, Verdict, header};
+use crate::names::{
+    CallResult, Cause, Choice, Kind, Limit, Outcome, ReplicaChoice, Verdict, header,
+};
 use crate::relay::{Dismissal, Leg, Methods, Prospect, Sequel};
 use crate::request::Request;
 use crate::telemetry::notes::Notes;
@@ -459,15 +461,21 @@ impl Exchange {
         if !self.is_relayed() && self.misses_relay(env) {
             self.limit(Limit::NotRelayed);
         }
+        let wants_retry = env.gate.is_open() && self.history.retries();
         let ends_call = match self.leg.take() {
             Some(leg) => leg.close(self.attempt.ended().is_some_and(|(_, how)| how == Outcome::Ok)),
-            None => !(self.history.is_surplus() || env.gate.is_open() && self.history.retries()),
+            // A response that is still held has not asked the front hop for the retry.
+            None if wants_retry => self.client.is_held(),
+            None => !self.history.is_surplus(),
         };
         if !env.request.may_be_llm_call() {
             return String::new();
         }
         let (mut record, guard) = (self.record(env), &mut *env.guard);
-        record.result = ends_call.then(|| self.notes.result(&record));
+        record.result = ends_call.then(|| match wants_retry {
+            true => CallResult::ClientGone,
+            false => self.notes.result(&record),
+        });
         let json =
             self.notes.into_timeline(&record, env.request, &guard.config, guard.fleet()).to_json();
         guard.record(env.now, record, &json);
