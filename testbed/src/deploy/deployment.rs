@@ -268,7 +268,8 @@ fn take_backends(config: &mut Map<String, Value>) -> Result<Vec<Backend>> {
         let envoy_keys =
             Backend::KEYS.iter().filter_map(|key| settings.shift_remove_entry(*key)).collect();
         let backend = Backend { name: name.clone(), ..section(&path, envoy_keys)? };
-        backend.address()?;
+        let backend = backend.or_cluster(settings.get("cluster").and_then(Value::as_str));
+        backend.check()?;
         Ok(backend)
     };
     listed.iter_mut().map(take).collect()

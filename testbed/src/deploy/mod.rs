@@ -6,6 +6,7 @@ pub mod check;
 pub mod deployment;
 pub mod envoy;
 pub mod generate;
+mod merge;
 mod reach;
 pub mod status;
 pub mod up;

@@ -11,6 +11,7 @@ use anyhow::{Context, anyhow, bail};
 use granit_parser::ScanError;
 use serde_json::Value;
 
+use self::yaml::Scalars;
 use crate::limits::{self, Limit};
 use crate::text;
 
@@ -85,7 +86,16 @@ impl Document {
         only(self.values()?)
     }
 
+    /// The value as Envoy would read it, for a file that is to be written again for Envoy.
+    pub(crate) fn value_for_envoy(&self) -> anyhow::Result<Value> {
+        only(self.parse(&limits::ENVOY_FILE, Scalars::Envoy)?)
+    }
+
     pub(crate) fn values_within(&self, limit: &Limit) -> anyhow::Result<Vec<Value>> {
+        self.parse(limit, Scalars::Core)
+    }
+
+    fn parse(&self, limit: &Limit, scalars: Scalars) -> anyhow::Result<Vec<Value>> {
         if self.text.trim().is_empty() {
             return Ok(Vec::new());
         }
@@ -97,7 +107,7 @@ impl Document {
                 value.map_err(|error| explain(&self.text, self.is_json, &error, error.line()))?,
             ]);
         }
-        let mut values = yaml::values(&self.text, limit).map_err(|error| {
+        let mut values = yaml::values(&self.text, limit, scalars).map_err(|error| {
             let Some(syntax) = error.downcast_ref::<ScanError>() else { return error };
             let (line, column) = (syntax.marker().line(), syntax.marker().col() + 1);
             explain(
@@ -185,6 +195,13 @@ mod tests {
         let expected =
             json!([[1, 16, 1500.0, "007", "1", "1", "aGk=", 1, true, "off", null, "", "5s"]]);
         assert_eq!(parse(text), Ok(expected));
+    }
+
+    #[test]
+    fn envoy_reads_plain_scalars_in_its_own_way() {
+        let file = Document::new(b"on: [yes, Off, 'no', 1.10, 010, -0x10, 09, 5s, ~]", None);
+        let expected = json!({ "on": [true, false, "no", "1.10", 8, -16, "09", "5s", null] });
+        assert_eq!(file.unwrap().value_for_envoy().unwrap(), expected);
     }
 
     #[test]

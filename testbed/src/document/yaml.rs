@@ -14,10 +14,20 @@ use crate::limits::{self, Limit};
 /// What `!!` stands for, as in `!!str` or `!!binary`.
 const YAML_TAGS: &str = "tag:yaml.org,2002:";
 
+/// What a scalar without quotes stands for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scalars {
+    /// By YAML 1.2's core schema, in which `yes` and `off` are words.
+    Core,
+    /// As Envoy reads it: `yes` and `off` are booleans, `010` is octal, and `1.10` stays text.
+    Envoy,
+}
+
 /// The value of each document. Bad syntax gives a [`granit_parser::ScanError`].
-pub fn values(text: &str, limit: &Limit) -> Result<Vec<Value>> {
+pub fn values(text: &str, limit: &Limit, scalars: Scalars) -> Result<Vec<Value>> {
     let aliased = measure(text, limit)?;
-    let mut builder = Builder { events: parser(text), line: 1, aliased, anchors: HashMap::new() };
+    let mut builder =
+        Builder { events: parser(text), scalars, line: 1, aliased, anchors: HashMap::new() };
     let mut values = Vec::new();
     loop {
         match builder.next()? {
@@ -102,6 +112,7 @@ fn measure(text: &str, limit: &Limit) -> Result<HashSet<usize>> {
 
 struct Builder<'a> {
     events: Parser<'a, StrInput<'a>>,
+    scalars: Scalars,
     /// Of the last event.
     line: usize,
     /// Only these anchors are copied, since only their copies have been counted.
@@ -122,6 +133,11 @@ impl<'a> Builder<'a> {
             ensure!(tag.original() == "!", "the YAML tag {} is not supported", tag.original());
         }
         let value = match &event {
+            Event::Scalar { value, style: ScalarStyle::Plain { .. }, tag: None, .. }
+                if self.scalars == Scalars::Envoy =>
+            {
+                envoy_scalar(value)
+            }
             Event::Scalar { value, style, tag, .. } => scalar(value, *style, tag.as_deref())?,
             Event::SequenceStart { .. } => self.list()?,
             Event::MappingStart { .. } => self.mapping()?,
@@ -176,6 +192,10 @@ impl<'a> Builder<'a> {
     }
 
     fn key(&mut self, event: Event<'a>) -> Result<String> {
+        if let (Scalars::Envoy, Event::Scalar { value, .. }) = (self.scalars, &event) {
+            let key = value.to_string();
+            return self.value(event).map(|_| key);
+        }
         match self.value(event)? {
             Value::String(key) => Ok(key),
             key @ (Value::Number(_) | Value::Bool(_)) => Ok(key.to_string()),
@@ -186,7 +206,27 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// By YAML 1.2's core schema, in which `yes` and `off` are words.
+fn envoy_scalar(text: &str) -> Value {
+    let whole_number = || {
+        let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
+        let number = match digits.strip_prefix("0x") {
+            Some(hex) => i64::from_str_radix(hex, 16),
+            None => i64::from_str_radix(digits, if digits.starts_with('0') { 8 } else { 10 }),
+        };
+        number.ok()?.checked_mul(sign)
+    };
+    match text {
+        "" | "~" | "null" | "Null" | "NULL" => Value::Null,
+        "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => {
+            true.into()
+        }
+        "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => {
+            false.into()
+        }
+        _ => whole_number().map_or_else(|| text.into(), Value::from),
+    }
+}
+
 fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value> {
     let is_text = match tag {
         Some(tag) => !matches!(tag.core_suffix(), Some("null" | "bool" | "int" | "float")),

@@ -9,7 +9,7 @@ use tokenclock_core::config::Config;
 use super::envoy::plugin_configuration;
 use crate::deploy::blanks;
 use crate::deploy::deployment::{Deployment, config_warnings, default_setup};
-use crate::deploy::envoy::{ProxySettings, Setup};
+use crate::deploy::envoy::{Backend, ProxySettings, Setup};
 use crate::document::{self, Document};
 use crate::limits;
 
@@ -41,14 +41,23 @@ pub fn read(path: &Path, setup: Option<Setup>) -> Result<Input> {
         "this is Envoy's configuration; check it with --envoy"
     );
     blanks::refuse(&value)?;
-    let mut backends = value["backends"].as_object().into_iter().flatten();
-    if backends.any(|(_, backend)| !backend["url"].is_null() || !backend["urls"].is_null()) {
+    if is_file_of_backends(&value) {
         let deployment = Deployment::from_value(value)?;
         let setup = setup.unwrap_or_else(|| deployment.default_setup());
         let (proxy, warnings) = (deployment.settings(setup)?, deployment.warnings(setup));
         return Ok(Input { config: parse(&proxy.config)?, proxy: Some(proxy), warnings });
     }
     Ok(as_it_is(parse(&value)?))
+}
+
+/// `cluster` is one of the filter's own keys too, so it does not tell by itself.
+fn is_file_of_backends(file: &Value) -> bool {
+    let any_has = |key: &str| {
+        let mut backends = file["backends"].as_object().into_iter().flatten();
+        backends.any(|(_, backend)| !backend[key].is_null())
+    };
+    let has_envoys_keys = !file["proxy"].is_null() || Backend::KEYS.iter().any(|key| any_has(key));
+    any_has("url") || any_has("urls") || (any_has("cluster") && has_envoys_keys)
 }
 
 fn parse(value: &Value) -> Result<Config> {

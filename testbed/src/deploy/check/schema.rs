@@ -29,6 +29,11 @@ pub fn schema() -> Value {
         ("ca_file", text(), "the certificates to trust"),
     ];
     extend(&mut backend["properties"], described(keys));
+    let cluster = &mut backend["properties"]["cluster"]["description"];
+    *cluster = json!(format!(
+        "{} For `generate envoy --into`: a cluster of the existing Envoy, in place of `url`.",
+        cluster.as_str().unwrap_or_default()
+    ));
     let sections = [
         ("proxy", json!({ "type": "object" }), "settings for plain Envoy"),
         ("mesh", json!({ "type": "object" }), "settings for Istio and Envoy Gateway"),

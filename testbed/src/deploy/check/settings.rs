@@ -55,7 +55,15 @@ pub fn render(Input { config, proxy: generated, .. }: &Input) -> String {
         (false, false) => format!("It needs the held set-up, for {}.\n", held.join(", ")),
         (false, true) => String::new(),
     };
-    out += &pools(config, generated.as_ref().map_or(&[], |proxy| &proxy.backends));
+    let reached = generated.as_ref().map_or(&[][..], |proxy| &proxy.backends);
+    for backend in reached.iter().filter(|backend| backend.cluster.is_some()) {
+        out += &format!(
+            "Backend {} is the cluster {} of an existing Envoy, so it needs `generate envoy --into`.\n",
+            backend.name,
+            backend.cluster_name()
+        );
+    }
+    out += &pools(config, reached);
     let shared = take_shared(&mut rules);
     let proxy = vec![Column::new("", &top)];
     let tables = [("PROXY", proxy), ("BACKEND", backends), ("RULE", rules), ("EVERY RULE", shared)];

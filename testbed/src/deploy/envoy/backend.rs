@@ -19,6 +19,10 @@ pub struct Backend {
     pub url: String,
     /// A fixed list of replicas, in place of `url`.
     pub urls: Option<Vec<String>>,
+    /// A cluster of an existing Envoy, in place of `url`. The filter reads the same key, so it is
+    /// not among the [`KEYS`](Self::KEYS).
+    #[serde(skip)]
+    pub cluster: Option<String>,
     pub resolve: Option<Resolve>,
     pub http2: bool,
     /// The variable in Envoy's environment that holds the API key. It replaces the client's.
@@ -87,6 +91,35 @@ impl Backend {
         Self { http2: true, ..self }
     }
 
+    /// Takes the `cluster` among the filter's keys for this backend, unless it has a URL.
+    pub(crate) fn or_cluster(self, cluster: Option<&str>) -> Self {
+        let has_url = !self.url.is_empty() || self.urls.is_some();
+        Self { cluster: cluster.filter(|_| !has_url).map(String::from), ..self }
+    }
+
+    /// The name of the Envoy cluster that leads to it.
+    pub fn cluster_name(&self) -> &str {
+        self.cluster.as_deref().unwrap_or(&self.name)
+    }
+
+    /// Checks every setting, also of a backend that has a `cluster` and so no address.
+    pub fn check(&self) -> Result<()> {
+        if self.cluster.is_none() {
+            return self.addresses().map(drop);
+        }
+        let check = || {
+            for (key, is_set) in [
+                ("resolve", self.resolve.is_some()),
+                ("http2", self.http2),
+                ("ca_file", self.ca_file.is_some()),
+            ] {
+                ensure!(!is_set, "`{key}` needs a `url`; a `cluster` has its own settings");
+            }
+            self.check_headers()
+        };
+        check().with_context(|| format!("backend {}", self.name))
+    }
+
     /// The first of the [addresses](Self::addresses). All have its scheme and its path.
     pub fn address(&self) -> Result<Address> {
         Ok(self.addresses()?.swap_remove(0))
@@ -95,6 +128,12 @@ impl Backend {
     /// Checks every setting, and takes each URL apart. There is at least one.
     pub fn addresses(&self) -> Result<Vec<Address>> {
         let check = || {
+            if let Some(cluster) = &self.cluster {
+                bail!(
+                    "`cluster: {cluster}` names a cluster of an existing Envoy, which only \
+                     `generate envoy --into EXISTING.yaml` has. Here it needs a `url`"
+                );
+            }
             let addresses = match &self.urls {
                 None => vec![parse_url(&self.url)?],
                 Some(urls) if self.url.is_empty() => parse_replicas(urls)?,
@@ -183,7 +222,7 @@ fn parse_replicas(urls: &[String]) -> Result<Vec<Address>> {
 
 fn parse_url(text: &str) -> Result<Address> {
     const EXAMPLE: &str = "such as http://127.0.0.1:8000";
-    ensure!(!text.is_empty(), "it needs a `url`, {EXAMPLE}");
+    ensure!(!text.is_empty(), "it needs a `url`, {EXAMPLE}, or with --into a `cluster`");
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     let Some((url, host, port)) =
         url.as_ref().and_then(|url| Some((url, url.host()?, url.port_or_known_default()?)))

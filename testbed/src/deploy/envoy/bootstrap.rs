@@ -19,6 +19,8 @@ pub const INNER: &str = "tokenclock_inner";
 pub const UNKNOWN: &str = "tokenclock_unknown_backend";
 /// The message of a wasm HTTP filter.
 pub const WASM: &str = "filters.http.wasm.v3.Wasm";
+/// The message of the bootstrap extension without which Envoy has no internal listeners.
+pub const INTERNAL_LISTENERS: &str = "bootstrap.internal_listener.v3.InternalListener";
 
 /// A bootstrap with the filter's settings in it.
 pub fn bootstrap(proxy: &ProxySettings) -> Result<Value> {
@@ -28,17 +30,21 @@ pub fn bootstrap(proxy: &ProxySettings) -> Result<Value> {
 /// A bootstrap that reads the filter's settings from a file, and again whenever that is replaced.
 /// [`filter_file`] gives the file's content.
 pub fn reloadable(proxy: &ProxySettings, filter_path: &Path) -> Result<Value> {
-    let discovered = json!({
+    let mut bootstrap = assemble(proxy, discovered_filter(filter_path))?;
+    document::extend(&mut bootstrap, json!({ "node": { "id": FILTER, "cluster": FILTER } }));
+    Ok(bootstrap)
+}
+
+/// The entry for a list of HTTP filters that stands for the one in a [`filter_file`].
+pub fn discovered_filter(filter_path: &Path) -> Value {
+    json!({
         "name": FILTER,
         "#": "Envoy reads this file again when a new one is moved into its place.",
         "config_discovery": {
             "config_source": { "path_config_source": { "path": filter_path } },
             "type_urls": [type_url(WASM)],
         },
-    });
-    let mut bootstrap = assemble(proxy, discovered)?;
-    document::extend(&mut bootstrap, json!({ "node": { "id": FILTER, "cluster": FILTER } }));
-    Ok(bootstrap)
+    })
 }
 
 /// The file that a [`reloadable`] bootstrap watches.
@@ -102,9 +108,8 @@ pub fn assemble(proxy: &ProxySettings, filter: Value) -> Result<Value> {
         "stats_config": metrics::stats_config(),
     });
     if proxy.setup.has_two_hops() {
-        let internal = "bootstrap.internal_listener.v3.InternalListener";
         bootstrap["bootstrap_extensions"] =
-            json!([extension("envoy.bootstrap.internal_listener", internal, json!({}))]);
+            json!([extension("envoy.bootstrap.internal_listener", INTERNAL_LISTENERS, json!({}))]);
     }
     Ok(bootstrap)
 }

@@ -131,7 +131,8 @@ fn listed_replica(address: &Address) -> Value {
     replica
 }
 
-fn protocol(options: Value) -> Value {
+/// The key of a cluster that holds these `HttpProtocolOptions`.
+pub fn protocol(options: Value) -> Value {
     let options = typed("upstreams.http.v3.HttpProtocolOptions", options);
     json!({ "typed_extension_protocol_options": { "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options } })
 }

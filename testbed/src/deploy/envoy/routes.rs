@@ -13,6 +13,8 @@ pub const CALL_HEADERS: [(&str, &str); 2] =
     [(header::CALL, "%UNIQUE_ID%"), (header::START, "%START_TIME(%s%3f)%")];
 /// The front hop's retry count.
 pub const RETRIES: u32 = 10_000;
+/// Envoy's retry conditions on which a backend may already have started on the prompt.
+pub const BLIND_RETRIES: [&str; 4] = ["5xx", "gateway-error", "reset", "retriable-4xx"];
 /// The default `max_request_size`, and the least that the routes buffer.
 pub const BODY_LIMIT: u32 = 32 << 20;
 
@@ -27,30 +29,7 @@ pub fn body_limit(proxy: &ProxySettings) -> u32 {
 
 /// The virtual host behind the filter.
 pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
-    let mut routes = Vec::new();
-    for backend in &proxy.backends[1..] {
-        let named = json!({ "name": header::BACKEND, "string_match": { "exact": backend.name } });
-        routes.push(to_backend(
-            proxy,
-            backend,
-            json!({ "match": { "prefix": "/", "headers": [named] } }),
-        )?);
-    }
-    let first = json!({ "exact": proxy.backends[0].name });
-    routes.push(json!({
-        "#": "After a reload the filter may name a backend that is not here. No other may answer in its \
-              name, so the attempt fails, and the filter goes on to the next.",
-        "match": { "prefix": "/", "headers": [
-            { "name": header::BACKEND, "present_match": true },
-            { "name": header::BACKEND, "string_match": first, "invert_match": true },
-        ] },
-        "route": { "cluster": UNKNOWN, "timeout": "0s" },
-    }));
-    let rest = json!({
-        "#": "The first backend also serves what the filter does not route, such as GET /v1/models.",
-        "match": { "prefix": "/" },
-    });
-    routes.push(to_backend(proxy, &proxy.backends[0], rest)?);
+    let routes: Vec<_> = by_backend(proxy)?.into_iter().map(|(_, route)| route).collect();
     let mut virtual_host = json!({
         "name": "backends",
         "domains": ["*"],
@@ -63,17 +42,37 @@ pub fn to_backends(proxy: &ProxySettings) -> Result<Value> {
     Ok(virtual_host)
 }
 
-fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Result<Value> {
-    let address = backend.address()?;
-    let mut action = json!({ "cluster": backend.name, "timeout": "0s" });
-    if backend.urls.is_some() {
-        action["# host"] = json!("The Host header is the `hostname` of the replica's endpoint.");
-        action["auto_host_rewrite"] = json!(true);
-    } else {
-        action["host_rewrite_literal"] = json!(address.authority);
+/// The routes behind the filter, in their order, each with the backend that it leads to.
+pub fn by_backend(proxy: &ProxySettings) -> Result<Vec<(Option<&Backend>, Value)>> {
+    let mut routes = Vec::new();
+    for backend in &proxy.backends[1..] {
+        let named = json!({ "name": header::BACKEND, "string_match": { "exact": backend.name } });
+        let route = json!({ "match": { "prefix": "/", "headers": [named] } });
+        routes.push((Some(backend), to_backend(proxy, backend, route)?));
     }
-    if !address.path_prefix.is_empty() {
-        action["prefix_rewrite"] = json!(format!("{}/", address.path_prefix));
+    let first = &proxy.backends[0];
+    let unknown = json!({
+        "#": "After a reload the filter may name a backend that is not here. No other may answer in its \
+              name, so the attempt fails, and the filter goes on to the next.",
+        "match": { "prefix": "/", "headers": [
+            { "name": header::BACKEND, "present_match": true },
+            { "name": header::BACKEND, "string_match": { "exact": first.name }, "invert_match": true },
+        ] },
+        "route": { "cluster": UNKNOWN, "timeout": "0s" },
+    });
+    routes.push((None, unknown));
+    let rest = json!({
+        "#": "The first backend also serves what the filter does not route, such as GET /v1/models.",
+        "match": { "prefix": "/" },
+    });
+    routes.push((Some(first), to_backend(proxy, first, rest)?));
+    Ok(routes)
+}
+
+fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Result<Value> {
+    let mut action = json!({ "cluster": backend.cluster_name(), "timeout": "0s" });
+    if backend.cluster.is_none() {
+        extend(&mut action, rewrites(backend)?);
     }
     route["route"] = action;
     // Whoever lowers the listener's limit wants no more buffered than that.
@@ -94,6 +93,22 @@ fn to_backend(proxy: &ProxySettings, backend: &Backend, mut route: Value) -> Res
             headers.iter().map(|(name, format)| set_header(name, format)).collect();
     }
     Ok(route)
+}
+
+/// The keys of a route's action that give a request the host and the path of a backend's URL.
+fn rewrites(backend: &Backend) -> Result<Value> {
+    let address = backend.address()?;
+    let mut keys = json!({});
+    if backend.urls.is_some() {
+        keys["# host"] = json!("The Host header is the `hostname` of the replica's endpoint.");
+        keys["auto_host_rewrite"] = json!(true);
+    } else {
+        keys["host_rewrite_literal"] = json!(address.authority);
+    }
+    if !address.path_prefix.is_empty() {
+        keys["prefix_rewrite"] = json!(format!("{}/", address.path_prefix));
+    }
+    Ok(keys)
 }
 
 /// The virtual host of the front hop.

@@ -11,6 +11,7 @@ use crate::deploy::deployment::Deployment;
 use crate::deploy::envoy::{
     Backend, ProxySettings, Setup, bootstrap, document, files, module, relay,
 };
+use crate::deploy::merge;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -27,6 +28,10 @@ pub struct Args {
     /// Write the filter's module to this file, and have Envoy load it from there
     #[arg(long, value_name = "FILE.wasm")]
     write_module: Option<PathBuf>,
+    /// Print this bootstrap with the filter added, in place of a new one, and list the changes on
+    /// standard error. JSON or YAML; it may be the output of an earlier run
+    #[arg(long, value_name = "EXISTING.yaml")]
+    into: Option<PathBuf>,
 }
 
 /// Writes the files that were asked for, and returns the bootstrap.
@@ -43,13 +48,26 @@ pub fn run(args: &Args) -> Result<String> {
     }
     // Before the module is written, which may replace the earlier one.
     let earlier = filter_file.as_deref().and_then(Earlier::read);
-    if let Some(path) = &args.write_module {
-        let path = std::path::absolute(path)?;
-        files::replace(&path, &module::bytes()?)?;
-        proxy.module = Some(path);
+    let module_file = args.write_module.as_ref().map(std::path::absolute).transpose()?;
+    proxy.module = module_file.clone().or(proxy.module);
+    // No file is written unless there is a bootstrap to go with it.
+    let bootstrap = match (&args.into, &filter_file) {
+        (Some(existing), _) => {
+            let merged = merge::merge(existing, &deployment, &mut proxy, filter_file.as_deref())?;
+            eprint!("{}", merged.notes);
+            if merged.is_json {
+                format!("{:#}\n", document::without_comments(&merged.bootstrap))
+            } else {
+                titled_as_merged(&proxy, merged.bootstrap)
+            }
+        }
+        (None, Some(path)) => titled(&proxy, bootstrap::reloadable(&proxy, path)?),
+        (None, None) => titled(&proxy, bootstrap::bootstrap(&proxy)?),
+    };
+    if let Some(path) = &module_file {
+        files::replace(path, &module::bytes()?)?;
     }
-    let Some(path) = filter_file else { return Ok(titled(&proxy, bootstrap::bootstrap(&proxy)?)) };
-    let bootstrap = bootstrap::reloadable(&proxy, &path)?;
+    let Some(path) = filter_file else { return Ok(bootstrap) };
     if let Some(earlier) = earlier {
         if deployment.config["max_request_size"].is_null() {
             keep_request_size(&mut proxy, &earlier.config);
@@ -69,7 +87,7 @@ pub fn run(args: &Args) -> Result<String> {
         }
     }
     files::replace(&path, titled(&proxy, bootstrap::filter_file(&proxy)).as_bytes())?;
-    Ok(titled(&proxy, bootstrap))
+    Ok(bootstrap)
 }
 
 /// The filter file that an Envoy may be running with.
@@ -148,6 +166,17 @@ fn changes_to_bootstrap(proxy: &ProxySettings, earlier: &Earlier) -> Vec<String>
 
 fn title_start(setup: Setup) -> String {
     format!("tokenclock in the {} set-up", setup.as_str())
+}
+
+fn titled_as_merged(proxy: &ProxySettings, body: Value) -> String {
+    let mut titled = json!({ "# title": format!(
+        "With {}, added by `tokenclock generate envoy --into`, for Envoy 1.36 or later.\n\
+         Another run on this file writes the parts that are named or marked `tokenclock` anew, and \
+         keeps your changes to the rest.",
+        title_start(proxy.setup)
+    ) });
+    document::extend(&mut titled, body);
+    document::to_yaml(&titled)
 }
 
 fn titled(proxy: &ProxySettings, body: Value) -> String {

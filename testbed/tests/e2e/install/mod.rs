@@ -6,6 +6,7 @@ mod fetch;
 mod generate;
 pub mod held_resets;
 mod https;
+mod merge;
 pub mod pools;
 mod relay;
 mod sdks;

@@ -12,6 +12,8 @@ use crate::deploy::envoy::bootstrap::UNKNOWN;
 pub const WASM: &str = ".filters.http.wasm.v3.Wasm";
 /// Envoy's default for the buffer limits of listeners and clusters.
 pub const DEFAULT_BUFFER: u64 = 1 << 20;
+/// Envoy's default for an HTTP/2 stream's window.
+pub const DEFAULT_WINDOW: u64 = 16 << 20;
 
 /// One HTTP connection manager.
 #[derive(Clone, Copy, Debug)]
@@ -317,7 +319,14 @@ impl<'a> Site<'a> {
                 && route.may_carry_calls(&self.config)
                 && !route.action().at("cluster").is(UNKNOWN)
         };
-        let forwarding: Vec<_> = self.hop.routes().filter(forwards).collect();
+        let mut forwarding: Vec<_> = self.hop.routes().filter(forwards).collect();
+        // A call first matches a route that does not ask for the backend header. Where the filter
+        // is on for only some of those, the rest are not its business.
+        let is_entry =
+            |route: &Route| route.backend_matcher().is_none() && !route.cluster_is_backend();
+        if forwarding.iter().any(|route| is_entry(route) && route.runs(self.listed())) {
+            forwarding.retain(|route| !is_entry(route) || route.runs(self.listed()));
+        }
         let named: Vec<_> =
             forwarding.iter().filter(|it| it.names_a_backend(&self.config)).collect();
         let of_calls = |route: &&Route| match named.is_empty() {

@@ -4,7 +4,7 @@
 //! in `traps::ALL` looks at a site.
 
 mod hops;
-mod node;
+pub(crate) mod node;
 mod proxies;
 mod report;
 mod traps;
@@ -12,12 +12,13 @@ mod traps;
 use anyhow::{Result, bail};
 use tokenclock_core::config::Config;
 
-pub(crate) use self::hops::plugin_configuration;
+pub(crate) use self::hops::{DEFAULT_BUFFER, DEFAULT_WINDOW, plugin_configuration};
 use self::hops::{Hop, Site, WASM};
 use self::node::Node;
 use self::proxies::Kind;
 pub use self::proxies::Proxies;
 pub use self::report::{Finding, Report, Severity};
+pub(crate) use self::traps::is_pool;
 use crate::deploy::blanks;
 use crate::deploy::envoy::steering::lost_without_the_body;
 

@@ -56,12 +56,19 @@ impl Proxies {
     pub fn from_values(files: &[&Value]) -> Result<Self> {
         files.iter().map(|file| Proxy::new(file, Path::new(""))).collect::<Result<_>>().map(Self)
     }
+
+    /// A bootstrap without the xDS files that it names, and the filter that it may discover.
+    pub(crate) fn of_static_resources(bootstrap: &Value, filter: &Value) -> Self {
+        let mut proxy = Proxy::of_static_resources(Node(bootstrap));
+        proxy.add(Kind::Filter, [Node(filter)]);
+        Self(vec![proxy])
+    }
 }
 
 impl Proxy {
     fn new(file: &Value, folder: &Path) -> Result<Self> {
-        let mut proxy = Self::default();
         if let Some(dump) = find_dump(file, 2) {
+            let mut proxy = Self::default();
             proxy.add_dump(dump);
             return Ok(proxy);
         }
@@ -76,13 +83,18 @@ impl Proxy {
             "this is neither an Envoy bootstrap nor a config dump. For the filter's own \
              configuration, leave out --envoy"
         );
-        proxy.bootstrap = file.0.clone();
-        proxy.add(Kind::Listener, file.list("static_resources.listeners"));
-        proxy.add(Kind::Cluster, file.list("static_resources.clusters"));
-        let clusters = file.at("dynamic_resources.cds_config");
-        proxy.has_unseen_clusters = clusters.exists() && xds_path(clusters).is_empty();
+        let mut proxy = Self::of_static_resources(file);
+        proxy.has_unseen_clusters &= xds_path(file.at("dynamic_resources.cds_config")).is_empty();
         proxy.follow(file.0, folder, &mut Vec::new())?;
         Ok(proxy)
+    }
+
+    fn of_static_resources(bootstrap: Node) -> Self {
+        let mut proxy = Self { bootstrap: bootstrap.0.clone(), ..Self::default() };
+        proxy.add(Kind::Listener, bootstrap.list("static_resources.listeners"));
+        proxy.add(Kind::Cluster, bootstrap.list("static_resources.clusters"));
+        proxy.has_unseen_clusters = bootstrap.at("dynamic_resources.cds_config").exists();
+        proxy
     }
 
     fn add_dump(&mut self, dump: Node) {

@@ -3,14 +3,13 @@
 use indicatif::HumanBytes;
 
 use super::clusters::{http2, place};
-use crate::deploy::check::envoy::hops::{DEFAULT_BUFFER, Hop, Route, Site};
+use crate::deploy::check::envoy::hops::{DEFAULT_BUFFER, DEFAULT_WINDOW, Hop, Route, Site};
 use crate::deploy::check::envoy::node::Node;
 use crate::deploy::check::envoy::{Report, Severity};
 use crate::deploy::envoy::clusters::MANY;
 use crate::deploy::envoy::routes::BODY_LIMIT;
 
 const BUFFER: &str = "buffer-limit";
-const DEFAULT_WINDOW: u64 = 16 << 20;
 /// Below this `buffer_limit` the filter never pauses a response.
 const PAUSES_FROM: u64 = 256 << 10;
 const DEFAULT_STREAMS: u64 = 1024;

@@ -12,6 +12,7 @@ mod routing;
 mod steering;
 mod timeouts;
 
+pub use self::clusters::is_pool;
 pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;

@@ -8,11 +8,9 @@ use tokenclock_core::names::header;
 use crate::deploy::check::envoy::hops::{Route, Site};
 use crate::deploy::check::envoy::node::Node;
 use crate::deploy::check::envoy::{Report, Severity};
-use crate::deploy::envoy::routes::RETRIES;
+use crate::deploy::envoy::routes::{BLIND_RETRIES, RETRIES};
 
 const TRAP: &str = "retry-policy";
-/// Conditions on which a backend may already have started on the prompt.
-const BLIND: [&str; 4] = ["5xx", "gateway-error", "reset", "retriable-4xx"];
 /// Fewer passes than this do not last through the polls of a loading model.
 const ENOUGH_RETRIES: u64 = 100;
 const DEFAULT_BACK_OFF: Duration = Duration::from_millis(25);
@@ -109,7 +107,7 @@ fn blind_retries(site: &Site, route: Route, severity: Severity, report: &mut Rep
     if route.retry_policy().at("num_retries").number() == Some(0) {
         return;
     }
-    let conditions = BLIND.into_iter().filter(|it| retries_on(route, it)).map(String::from);
+    let conditions = BLIND_RETRIES.into_iter().filter(|it| retries_on(route, it)).map(String::from);
     let mark = site.config.mark_status.map(u64::from);
     let statuses = retried_statuses(route).into_iter().filter(|status| Some(*status) != mark);
     let blind: Vec<_> = conditions.chain(statuses.map(|status| status.to_string())).collect();
