@@ -171,17 +171,22 @@ fn retry_policy(
     }
     // Only Envoy can keep a retry off the failed host of a pool that the filter does not steer.
     let cluster = backend.cluster.as_deref().and_then(|name| plan.survey.cluster(name));
-    let is_unsteered = cluster.is_some_and(|it| is_pool(it.node)) && !plan.config.steers_replicas();
-    if !plan.config.has_front_hop() || is_unsteered {
+    let has_replicas = backend.is_pool() || cluster.is_some_and(|it| is_pool(it.node));
+    if !plan.config.has_front_hop() || (has_replicas && !plan.config.steers_replicas()) {
         return Some(policy);
     }
+    // In a steered pool any retry of Envoy's would hide a replica's failure from the filter.
+    let is_the_filters =
+        |on: &&str| has_replicas || BLIND_RETRIES.contains(on) || *on == "retriable-status-codes";
     let conditions = theirs.at("retry_on").text().split(',').map(str::trim);
-    let (blind, kept): (Vec<_>, Vec<_>) = conditions
-        .filter(|it| !it.is_empty())
-        .partition(|it| BLIND_RETRIES.contains(it) || *it == "retriable-status-codes");
-    if !blind.is_empty() {
-        let text = format!("the filter, not Envoy, now retries on {}", blind.join(", "));
-        notes.change(&guarded.place, text);
+    let (dropped, kept): (Vec<_>, Vec<_>) =
+        conditions.filter(|on| !on.is_empty()).partition(is_the_filters);
+    if !dropped.is_empty() {
+        let (name, dropped) = (&backend.name, dropped.join(", "));
+        notes.change(
+            &guarded.place,
+            format!("backend {name}: the filter's retries replace Envoy's on {dropped}"),
+        );
     }
     tree::take(&mut policy, "retriable_status_codes");
     policy["retry_on"] = json!(kept.join(","));

@@ -50,6 +50,11 @@ pub fn of(
     clocks.for_each(|key| {
         notes.change(&theirs.place, format!("no `{key}`: the filter has the deadlines"))
     });
+    let limit = &copies[copies.len() - 1]["request_body_buffer_limit"];
+    if limit != theirs.node.at("request_body_buffer_limit").0 {
+        notes
+            .change(&theirs.place, format!("a request's body may be buffered up to {limit} bytes"));
+    }
     Ok(copies)
 }
 

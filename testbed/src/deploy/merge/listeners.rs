@@ -82,7 +82,7 @@ fn add_routes(
     let (Guarded { route: first, .. }, of_first) = &copied[0];
     let manager = &plan.survey.managers[first.manager];
     let place = manager.host_place(first.in_host, first.host);
-    let host = manager.hosts()[first.host].within(bootstrap);
+    let host = manager.hosts[first.host].within(bootstrap);
     let routes = tree::list(host, "routes")?;
     for (guarded, copies) in copied.iter().rev() {
         routes.splice(guarded.route.index..guarded.route.index, copies.iter().cloned());

@@ -47,6 +47,12 @@ pub fn join(
 ) -> Result<()> {
     let (place, settings) = (&theirs.place, theirs.part.within(bootstrap));
     let mut replaced = Replaced::default();
+    // Whether a lone value has become a list must not depend on the set-ups of earlier runs.
+    for list in ["access_log", MAPPERS] {
+        if Node(settings).at(list).0.is_object() {
+            tree::list(settings, list)?;
+        }
+    }
     add_filters(settings, filters(generated), place, notes)?;
     strip_reserved_headers(settings, generated, place, notes)?;
     if !plan.proxy.setup.has_two_hops() {

@@ -1,6 +1,7 @@
 //! The user's settings that stay as they are, but no longer do all that they did for guarded calls.
 
 use super::Plan;
+use super::backend_routes::REMOVED;
 use super::notes::Notes;
 use super::survey::{Manager, Route};
 use crate::deploy::check::envoy::node::Node;
@@ -78,6 +79,17 @@ fn of_route(plan: &Plan, manager: &Manager, route: &Route) -> Vec<String> {
                 .into(),
         );
     }
+    let levels = [route.node, route.in_host, route.in_manager.at("route_config")];
+    let mut removed = levels.into_iter().flat_map(|level| level.list(REMOVED));
+    if let Some(tenant) = plan.config.tenant_header.as_deref()
+        && setup.has_two_hops()
+        && removed.any(|name| name.is(tenant))
+    {
+        found.push(format!(
+            "`{tenant}` is removed before the filter can read the tenant from it. List it in the \
+             backends' `remove_headers` instead"
+        ));
+    }
     if route.action().at("rate_limits").0.to_string().contains("destination") {
         found.push("the `destination_cluster` of its `rate_limits` may now be another".into());
     }
@@ -86,9 +98,9 @@ fn of_route(plan: &Plan, manager: &Manager, route: &Route) -> Vec<String> {
     let has_conditions = conditions.iter().any(|key| route.node.at("match").at(key).exists());
     let rematching = [".lua.", ".ext_proc.", ".wasm.", "clear_route_cache", "clearRouteCache"];
     let mut filters = manager.part.node.list("http_filters");
-    if let Some(filter) = filters.find(|it| rematching.iter().any(|part| it.mentions(part)))
-        && has_conditions
+    if has_conditions
         && setup != Setup::TwoHops
+        && let Some(filter) = filters.find(|it| rematching.iter().any(|part| it.mentions(part)))
     {
         let lost = if setup == Setup::Relay { "relayed" } else { "guarded" };
         found.push(format!(

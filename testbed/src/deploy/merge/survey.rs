@@ -1,5 +1,7 @@
 //! The connection managers, routes and clusters that a bootstrap spells out.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::tree::Part;
@@ -10,6 +12,8 @@ pub struct Survey<'a> {
     pub managers: Vec<Manager<'a>>,
     pub routes: Vec<Route<'a>>,
     pub clusters: Vec<Part<'a>>,
+    /// Places in `clusters`.
+    by_name: HashMap<&'a str, usize>,
 }
 
 /// An HTTP connection manager.
@@ -18,13 +22,14 @@ pub struct Manager<'a> {
     pub listener: Part<'a>,
     pub chain: Part<'a>,
     pub part: Part<'a>,
+    pub hosts: Vec<Part<'a>>,
     /// What messages call it.
     pub place: String,
 }
 
 #[derive(Clone, Debug)]
 pub struct Route<'a> {
-    /// Places in [`Survey::managers`], in that one's [hosts](Manager::hosts), and in the host.
+    /// Places in [`Survey::managers`], in that one's [`Manager::hosts`], and in the host.
     pub manager: usize,
     pub host: usize,
     pub index: usize,
@@ -41,11 +46,12 @@ impl<'a> Survey<'a> {
         let managers: Vec<_> = listeners.flat_map(|(index, it)| managers(it, index)).collect();
         let routes = managers.iter().enumerate().flat_map(|(index, it)| routes(it, index));
         let (routes, clusters) = (routes.collect(), root.list("static_resources.clusters"));
-        Self { bootstrap: root.node, managers, routes, clusters }
+        let by_name = clusters.iter().map(|it| it.node.at("name").text()).zip(0..).collect();
+        Self { bootstrap: root.node, managers, routes, clusters, by_name }
     }
 
     pub fn cluster(&self, name: &str) -> Option<&Part<'a>> {
-        self.clusters.iter().find(|cluster| cluster.node.at("name").text() == name)
+        self.by_name.get(name).map(|&place| &self.clusters[place])
     }
 
     pub fn discovers_clusters(&self) -> bool {
@@ -64,7 +70,7 @@ impl<'a> Survey<'a> {
                     hidden.push(format!("{} discovers its routes (`{key}`)", manager.place));
                 }
             }
-            for (index, host) in manager.hosts().iter().enumerate() {
+            for (index, host) in manager.hosts.iter().enumerate() {
                 if host.node.at("matcher").exists() {
                     let place = manager.host_place(host.node, index);
                     hidden.push(format!("{place} has its routes in a `matcher`"));
@@ -76,10 +82,6 @@ impl<'a> Survey<'a> {
 }
 
 impl<'a> Manager<'a> {
-    pub fn hosts(&self) -> Vec<Part<'a>> {
-        self.part.list("route_config.virtual_hosts")
-    }
-
     pub fn host_place(&self, host: Node, index: usize) -> String {
         format!("{}, virtual host {}", self.place, name_or_number(host, index))
     }
@@ -126,12 +128,10 @@ fn managers(listener: Part<'_>, index: usize) -> Vec<Manager<'_>> {
                 part = part.at("value");
             }
             let (listener, chain) = (listener.clone(), chain.clone());
-            managers.extend(part.node.0.is_object().then_some(Manager {
-                listener,
-                chain,
-                part,
-                place,
-            }));
+            let hosts = part.list("route_config.virtual_hosts");
+            if part.node.0.is_object() {
+                managers.push(Manager { listener, chain, part, hosts, place });
+            }
         }
     }
     managers
@@ -139,7 +139,7 @@ fn managers(listener: Part<'_>, index: usize) -> Vec<Manager<'_>> {
 
 fn routes<'a>(of: &Manager<'a>, manager: usize) -> Vec<Route<'a>> {
     let mut routes = Vec::new();
-    for (host, part) in of.hosts().into_iter().enumerate() {
+    for (host, part) in of.hosts.iter().enumerate() {
         let within = of.host_place(part.node, host);
         for (index, node) in part.node.list("routes").enumerate() {
             // A number would change as our routes come and go, so the path is the better name.

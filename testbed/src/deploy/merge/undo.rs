@@ -17,7 +17,7 @@ pub fn without_our_parts(bootstrap: &Value) -> Value {
         let Some(replaced) = Replaced::take_from(manager.chain.within(&mut theirs)) else {
             continue;
         };
-        for host in manager.hosts() {
+        for host in &manager.hosts {
             let host = host.within(&mut theirs);
             restore(host);
             tree::remove_items(host, "routes", marks::is_added);

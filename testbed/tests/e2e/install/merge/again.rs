@@ -116,7 +116,16 @@ async fn what_a_setting_of_theirs_no_longer_does_gets_a_warning() -> Result<()> 
     let mut hides_tenant = with_spare("vllm-main");
     hides_tenant["admission"] = json!({ "tenant_header": "x-tenant" });
     let with_lds = format!("{gateway}dynamic_resources: {{lds_config: {{ads: {{}}}}}}\n");
+    let next_route = "              - match: {prefix: /}\n";
+    let removal = format!("                request_headers_to_remove: [x-tenant]\n{next_route}");
+    let drops_tenant = gateway.replace(next_route, &removal);
+    let by_model = "{prefix: /v1/, headers: [{name: x-model, present_match: true}]}";
+    let rematched = gateway
+        .replace("{prefix: /v1/}", by_model)
+        .replace("  http_service:", "  clear_route_cache: true\n              http_service:");
     for (text, file, setup, warning) in [
+        (&drops_tenant, hides_tenant.clone(), "relay", "`x-tenant` is removed before the filter"),
+        (&rematched, only("vllm-main"), "held", "by envoy.filters.http.ext_authz, is not guarded"),
         (&gateway, only("vllm-main"), "relay", "shows the inner listener as the upstream"),
         (&gateway, hides_tenant, "held", "access log lacks `x-tenant` for calls to backend spare"),
         (&by_address, only("vllm-main"), "held", "Envoy goes on picking its hosts"),

@@ -89,7 +89,13 @@ async fn other_traffic_is_served_and_logged_as_before_and_calls_are_guarded() ->
 
     for setup in Setup::ALL_GUARDED {
         let envoy = servers.existing.start(&servers.file(), setup, &[]).await?;
-        assert_eq!(servers.other_traffic(&envoy).await?, before, "{setup:?}");
+        let mut expected = before.clone();
+        // The refused call and the preflight matched the guarded route, which now leads inside.
+        for line in expected[6..].iter_mut().filter(|_| setup.has_two_hops()) {
+            assert_eq!(line["cluster"], "vllm-main");
+            line["cluster"] = json!("tokenclock_inner");
+        }
+        assert_eq!(servers.other_traffic(&envoy).await?, expected, "{setup:?}");
 
         let asked = servers.authz.counts().requests;
         let call = call().header("origin", servers.site.url()).header(header::BACKEND, "spare");
@@ -190,7 +196,36 @@ async fn a_session_stays_on_its_replica_with_or_without_steering() -> Result<()>
         let after = servers.served();
         assert!(after[0] == before[0] || after[1] == before[1], "{setup:?}: {before:?} {after:?}");
         let last = envoy.wait_for_timelines(60).await?.pop().unwrap();
-        assert_eq!(last.replica_choice.as_deref() == Some("affinity"), steers, "{last:?}");
+        assert_eq!(last.replica_choice.as_deref() == Some("conversation"), steers, "{last:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replica_that_refuses_or_fails_costs_no_call_and_no_fallback() -> Result<()> {
+    let _seat = seats::one().await;
+    for (setup, refuses) in [(Setup::Held, true), (Setup::Relay, true), (Setup::Relay, false)] {
+        let servers = Servers::start().await?;
+        let envoy = servers.existing.start(&servers.file(), setup, &[]).await?;
+        let client = Client::loopback()?;
+        for session in 0..60 {
+            match session {
+                30 if refuses => servers.replicas[0].stop().await,
+                30 => servers.replicas[0].play(Script::error(500)),
+                _ => {}
+            }
+            let call = call().header("x-session-id", session.to_string());
+            assert_served_by(&client.send(envoy.url(), &call).await, "main");
+        }
+        // Without a front hop it is Envoy that retries, unseen by the filter.
+        if !setup.has_two_hops() {
+            continue;
+        }
+        let dead = servers.replicas[0].address().to_string();
+        let timelines = envoy.wait_for_timelines(60).await?;
+        let on_dead: Vec<_> =
+            timelines[30..].iter().filter(|it| it.replica.as_ref() == Some(&dead)).collect();
+        assert!(!on_dead.is_empty() && on_dead.iter().all(|it| it.outcome != "ok"), "{on_dead:?}");
     }
     Ok(())
 }

@@ -51,3 +51,33 @@ async fn both_listeners_are_guarded_and_each_keeps_its_own_settings() -> Result<
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_backend_may_be_a_cluster_that_envoy_discovers() -> Result<()> {
+    let _seat = seats::one().await;
+    let one = Backend::start("one", Script::healthy(3, ms(1))).await?;
+    let existing = Existing::serving("teams.json", &[(27203, &one)])?;
+    let mut bootstrap = tokenclock::document::read(&existing.folder.path().join(existing.name()))?;
+    let mut cluster = bootstrap["staticResources"]["clusters"].as_array_mut().unwrap().remove(0);
+    cluster["loadAssignment"]["endpoints"][0]["lbEndpoints"].as_array_mut().unwrap().pop();
+    cluster["@type"] = json!("type.googleapis.com/envoy.config.cluster.v3.Cluster");
+    let clusters = existing.folder.path().join("clusters.json");
+    fs::write(&clusters, json!({ "resources": [cluster] }).to_string())?;
+    bootstrap["dynamicResources"] =
+        json!({ "cdsConfig": { "pathConfigSource": { "path": clusters } } });
+    bootstrap["node"] = json!({ "id": "teams", "cluster": "teams" });
+    let text = bootstrap
+        .to_string()
+        .replace("\"virtualHosts\"", "\"validateClusters\":false,\"virtualHosts\"");
+    existing.write(&existing.name(), &text)?;
+
+    let file = json!({ "backends": { "main": { "cluster": "models" } } });
+    let merged =
+        existing.merge(&file, &["--setup", "relay", "--write-module", "filter.wasm"]).await?;
+
+    assert!(merged.notes.contains("cluster models is not in the file"), "{}", merged.notes);
+    existing.write("merged.json", &merged.bootstrap)?;
+    let envoy = existing.start_file("merged.json").await?;
+    assert_served_by(&Client::loopback()?.send(envoy.url(), &Call::chat()).await, "main");
+    Ok(())
+}
