@@ -5,7 +5,7 @@
   "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
   stat_prefix: edge
   use_remote_address: yes
-  stream_idle_timeout: 1s
+  stream_idle_timeout: 3s
   max_request_headers_kb: 128
   common_http_protocol_options: {max_stream_duration: 20s}
   http2_protocol_options: {initial_stream_window_size: 65536}
@@ -57,7 +57,8 @@
         match: {prefix: /paid/}
         route: {cluster: provider, prefix_rewrite: /v1/, host_rewrite_literal: provider.example, timeout: 4s}
         request_headers_to_add: [{header: {key: x-api-key, value: paid-key}}]
-      - {name: site, match: {prefix: /}, route: {cluster: site, timeout: 0.5s}}
+      - {name: hasty, match: {prefix: /slow}, route: {cluster: site, timeout: 0.2s}}
+      - {name: site, match: {prefix: /}, route: {cluster: site}}
 static_resources:
   listeners:
   - name: public

@@ -17,6 +17,11 @@ pub fn warn(plan: &Plan, notes: &mut Notes) {
                 true => before_the_hop(manager),
                 false => beside_the_filter(plan, manager),
             };
+            if plan.proxy.backends.len() > 1 && manager.filter(".CredentialInjector").is_some() {
+                let text = "what its `credential_injector` adds also goes to the other backends, \
+                            unless they have `api_key_env` or `remove_headers`";
+                found.push((&manager.place, text.into()));
+            }
             found.extend(of_manager.into_iter().map(|text| (&manager.place, text)));
         }
         found.extend(of_route(plan, manager, route).into_iter().map(|text| (&route.place, text)));
@@ -39,6 +44,13 @@ fn before_the_hop(manager: &Manager) -> Vec<String> {
         found.push(
             "its `stateful_session` filter cannot pick the host of a guarded call. Use \
              routing.affinity_header",
+        );
+    }
+    let router = manager.filter(".router.v3.Router").unwrap_or(Node::MISSING);
+    if router.at("upstream_http_filters").or(router.at("upstream_log")).exists() {
+        found.push(
+            "for guarded calls, its router's `upstream_http_filters` and `upstream_log` see the way \
+             to the inner listener, and not each backend. Put such filters on the backend's cluster",
         );
     }
     found.into_iter().map(String::from).collect()

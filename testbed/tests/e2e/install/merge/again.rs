@@ -123,7 +123,11 @@ async fn what_a_setting_of_theirs_no_longer_does_gets_a_warning() -> Result<()> 
     let rematched = gateway
         .replace("{prefix: /v1/}", by_model)
         .replace("  http_service:", "  clear_route_cache: true\n              http_service:");
+    let logs_tries = gateway.replace("v3.Router}", "v3.Router, upstream_log: [{name: tries}]}");
+    let injects = gateway.replace("cors.v3.Cors}", "credential_injector.v3.CredentialInjector}");
     for (text, file, setup, warning) in [
+        (&logs_tries, only("vllm-main"), "two-hops", "`upstream_log` see the way to the inner"),
+        (&injects, with_spare("vllm-main"), "held", "also goes to the other backends"),
         (&drops_tenant, hides_tenant.clone(), "relay", "`x-tenant` is removed before the filter"),
         (&rematched, only("vllm-main"), "held", "by envoy.filters.http.ext_authz, is not guarded"),
         (&gateway, only("vllm-main"), "relay", "shows the inner listener as the upstream"),

@@ -73,7 +73,7 @@ async fn other_routes_keep_their_timeouts_and_a_call_keeps_all_but_its_own() -> 
     drop(unchanged);
 
     // Silent for longer than the listener's `stream_idle_timeout`.
-    servers.gpus.play(Script::new().role().text("One").wait(ms(1500)).text(" two").finish());
+    servers.gpus.play(Script::new().role().text("One").wait(ms(3300)).text(" two").finish());
     for setup in Setup::ALL_GUARDED {
         let envoy = servers.existing.start(&file(), setup, &[]).await?;
         assert_eq!(servers.other_traffic(&envoy).await?, before, "{setup:?}");

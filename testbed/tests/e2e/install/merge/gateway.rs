@@ -51,6 +51,19 @@ impl Servers {
         self.replicas.each_ref().map(|replica| replica.counts().requests)
     }
 
+    /// The filter learns a pool's hosts from the calls that it leaves to Envoy. Gives their number.
+    async fn until_both_are_known(&self, envoy: &Envoy) -> Result<usize> {
+        let client = Client::loopback()?;
+        for sent in 1..1000 {
+            let call = call().header("x-session-id", format!("early-{sent}"));
+            assert_served_by(&client.send(envoy.url(), &call).await, "main");
+            if !self.served().contains(&0) {
+                return Ok(envoy.wait_for_timelines(sent).await?.len());
+            }
+        }
+        panic!("one replica has served every session");
+    }
+
     /// Requests that are not for the filter, and the lines that they leave in the log.
     async fn other_traffic(&self, envoy: &Envoy) -> Result<Vec<Value>> {
         let (client, url) = (plain_client()?, |path| format!("{}{path}", envoy.url()));
@@ -177,25 +190,15 @@ async fn a_session_stays_on_its_replica_with_or_without_steering() -> Result<()>
             .existing
             .write("merged.yaml", &servers.existing.merge(&file, &always).await?.bootstrap)?;
         let envoy = servers.existing.start_file("merged.yaml").await?;
-        let client = Client::loopback()?;
-        let send = async |session: usize, turn: usize| {
-            let call = call().header("x-session-id", session.to_string());
-            assert_served_by(
-                &client.send(envoy.url(), &call.prompt(turn.to_string())).await,
-                "main",
-            );
-        };
-        // The filter learns a pool's hosts from the calls that it leaves to Envoy.
-        for session in 0..40 {
-            send(session, 0).await;
-        }
-        let before = servers.served();
+        let early = servers.until_both_are_known(&envoy).await?;
+        let (client, before) = (Client::loopback()?, servers.served());
         for turn in 0..20 {
-            send(100, turn).await;
+            let call = call().header("x-session-id", "mine").prompt(turn.to_string());
+            assert_served_by(&client.send(envoy.url(), &call).await, "main");
         }
         let after = servers.served();
         assert!(after[0] == before[0] || after[1] == before[1], "{setup:?}: {before:?} {after:?}");
-        let last = envoy.wait_for_timelines(60).await?.pop().unwrap();
+        let last = envoy.wait_for_timelines(early + 20).await?.pop().unwrap();
         assert_eq!(last.replica_choice.as_deref() == Some("conversation"), steers, "{last:?}");
     }
     Ok(())
@@ -207,13 +210,14 @@ async fn a_replica_that_refuses_or_fails_costs_no_call_and_no_fallback() -> Resu
     for (setup, refuses) in [(Setup::Held, true), (Setup::Relay, true), (Setup::Relay, false)] {
         let servers = Servers::start().await?;
         let envoy = servers.existing.start(&servers.file(), setup, &[]).await?;
+        let early = servers.until_both_are_known(&envoy).await?;
+        if refuses {
+            servers.replicas[0].stop().await;
+        } else {
+            servers.replicas[0].play(Script::error(500));
+        }
         let client = Client::loopback()?;
-        for session in 0..60 {
-            match session {
-                30 if refuses => servers.replicas[0].stop().await,
-                30 => servers.replicas[0].play(Script::error(500)),
-                _ => {}
-            }
+        for session in 0..30 {
             let call = call().header("x-session-id", session.to_string());
             assert_served_by(&client.send(envoy.url(), &call).await, "main");
         }
@@ -222,9 +226,9 @@ async fn a_replica_that_refuses_or_fails_costs_no_call_and_no_fallback() -> Resu
             continue;
         }
         let dead = servers.replicas[0].address().to_string();
-        let timelines = envoy.wait_for_timelines(60).await?;
+        let timelines = envoy.wait_for_timelines(early + 30).await?;
         let on_dead: Vec<_> =
-            timelines[30..].iter().filter(|it| it.replica.as_ref() == Some(&dead)).collect();
+            timelines[early..].iter().filter(|it| it.replica.as_ref() == Some(&dead)).collect();
         assert!(!on_dead.is_empty() && on_dead.iter().all(|it| it.outcome != "ok"), "{on_dead:?}");
     }
     Ok(())
