@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::choice::Choice;
 use super::notes::Notes;
+use super::spans;
 use super::survey::{Route, Survey};
 use crate::deploy::check::envoy::is_pool;
 use crate::deploy::check::envoy::node::Node;
@@ -23,6 +24,10 @@ pub fn configuration(
     let usual = Proxy::default();
     if (proxy.listen, proxy.admin) != (usual.listen, usual.admin) {
         notes.warn("proxy.listen and proxy.admin have no effect with --into");
+    }
+    let mut fronts = choice.guarded.iter().map(|it| &survey.managers[it.route.manager]);
+    if fronts.all(spans::is_traced) && proxy.tracing.take().is_some() {
+        notes.warn("proxy.tracing is left out: the spans go to this Envoy's own tracer");
     }
     // Beside a URL, `cluster` has only picked the routes. The calls go to a cluster of ours.
     for backend in proxy.backends.iter().filter(|backend| backend.cluster.is_none()) {

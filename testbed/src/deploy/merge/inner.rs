@@ -96,6 +96,7 @@ pub fn listener(
         router["typed_config"]["suppress_envoy_headers"] = json!(true);
     }
     manager["access_log"] = super::logs::access_logs(manager).into();
+    super::spans::on_inner(plan, fronts, manager)?;
     marks::set_added(&mut generated)?;
     Ok(generated)
 }

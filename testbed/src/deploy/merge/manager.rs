@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::marks::{self, Replaced};
 use super::notes::Notes;
 use super::survey::Manager;
-use super::{Plan, logs, tree};
+use super::{Plan, logs, spans, tree};
 use crate::deploy::check::envoy::node::Node;
 use crate::deploy::check::envoy::{DEFAULT_BUFFER, DEFAULT_WINDOW};
 use crate::deploy::envoy::bootstrap::FILTER;
@@ -60,6 +60,7 @@ pub fn join(
         add_local_replies(settings, generated, place, notes)?;
         widen_window(plan, settings, &mut replaced, place, notes)?;
     }
+    spans::on_front(plan, (theirs, generated), (settings, &mut replaced), notes)?;
     // Even an empty record tells the next run that the entries with our names are from this one.
     replaced.keep_in(theirs.chain.within(bootstrap))?;
     raise_limit(plan, theirs, bootstrap, notes)

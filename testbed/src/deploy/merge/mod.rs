@@ -17,6 +17,7 @@ mod manager;
 mod marks;
 mod notes;
 mod side_effects;
+mod spans;
 mod stats;
 mod survey;
 mod tree;

@@ -4,6 +4,7 @@ mod again;
 mod edge;
 mod gateway;
 mod refusals;
+mod spans;
 mod teams;
 
 use std::fs;
