@@ -2,7 +2,9 @@
 //! them.
 
 mod baseline;
+mod incidents;
 mod logs;
+mod over_time;
 mod planted;
 mod probe;
 mod probe_continuation;
@@ -13,3 +15,4 @@ mod simulation;
 mod suggest;
 mod suggest_rules;
 mod support;
+mod traffic;

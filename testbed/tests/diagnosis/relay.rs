@@ -128,3 +128,27 @@ async fn a_client_that_leaves_during_a_hedge_is_one_call() {
     let folder = Folder::new().with("log", lines([first, hedge]));
     folder.run("report log").await.succeeded().says("2 attempts of 1 call,");
 }
+
+#[tokio::test]
+async fn a_continued_call_has_the_output_of_all_its_attempts_and_a_replay_counts_once() {
+    let [first, second] = continued(1);
+    let [broke, rest] = continued(2);
+    let replay = Timeline { continuation: Some("replay".into()), output_tokens: Some(80), ..rest };
+    let never_completed = broken(3, "continued");
+    let log = lines([second, broke, never_completed, first, replay]);
+    let report = Folder::new().with("log", log).json("report log").await;
+    assert_eq!(report["all"]["completed_output_tokens"], 50 + 50 + 80);
+    assert_eq!(report["segments"]["backend"]["a"]["completed_output_tokens"], 180);
+}
+
+#[tokio::test]
+async fn an_answer_that_broke_with_nothing_left_to_write_is_completed() {
+    let whole = |number| Timeline {
+        not_continued: Some("nothing_left".into()),
+        ..broken(number, "committed")
+    };
+    let folder = Folder::new().with("log", lines((0..15).map(healthy).chain((15..20).map(whole))));
+    let output = folder.run("report log").await.succeeded();
+    output.says("100% of calls completed, with 1,750 output tokens").says("0 of 5 calls failed");
+    assert!(!output.stdout.contains("Failed calls"), "{}", output.stdout);
+}

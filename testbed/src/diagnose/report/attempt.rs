@@ -1,6 +1,6 @@
 //! What a timeline implies, and the stages that its time is divided into.
 
-use tokenclock_core::names::{Kind, Mode, Outcome, Task, Verdict};
+use tokenclock_core::names::{Kind, Mode, NotContinued, Outcome, Task, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
 /// Under this CV a stream is stable.
@@ -140,6 +140,12 @@ pub(crate) fn was_set_aside(t: &Timeline) -> bool {
 /// the last to start or to be logged.
 pub(crate) fn ends_call(t: &Timeline) -> bool {
     t.ended(Outcome::Ok) || !(t.retried() || was_set_aside(t))
+}
+
+/// Whether the client got a whole answer as this attempt ended. That includes one that broke at its
+/// output cap, which the filter ends as the backend would have.
+pub(crate) fn completes_call(t: &Timeline) -> bool {
+    t.ended(Outcome::Ok) || t.not_continued.as_deref() == Some(NotContinued::NothingLeft.as_str())
 }
 
 /// Such as `2`, or `2 (hedge)`.

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tokenclock_core::names::Outcome;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::{Attempt, Stage, ends_call};
+use super::attempt::{Attempt, Stage, completes_call, ends_call};
 use super::cohort::{Cohort, UNOBSERVED, kind_of_work};
 use super::format::{self, observed_time, percent, share};
 use super::log::Log;
@@ -66,7 +65,7 @@ fn figures() -> Vec<(&'static str, Figure)> {
     let felt: [(_, Figure); FELT] = [
         ("first token, from arrival", Box::new(Attempt::call_first_token_ms)),
         ("mean gap", Box::new(|t| t.gap_mean_ms)),
-        ("duration, if completed", Box::new(|t| t.call_ms().filter(|_| t.ended(Outcome::Ok)))),
+        ("duration, if completed", Box::new(|t| t.call_ms().filter(|_| completes_call(t)))),
     ];
     felt.into_iter()
         .chain(Stage::ALL.map(|stage| (stage.name(), Box::new(move |t: &_| stage.of(t)) as Figure)))

@@ -6,13 +6,13 @@ use serde::Serialize;
 use tokenclock_core::names::{Outcome, Verdict};
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::attempt::{Attempt, ends_call, has_verdict, was_set_aside};
+use super::attempt::{Attempt, completes_call, ends_call, has_verdict, was_set_aside};
 use super::stats::Distribution;
 
 pub const UNOBSERVED: &str = "unobserved";
 /// Clients choose models and tenants, so there may be any number of them.
 const MOST_GROUPS: usize = 200;
-const LONGEST_NAME: usize = 300;
+pub(super) const LONGEST_NAME: usize = 300;
 pub const OTHERS: &str = "(all others)";
 
 /// An input size's upper bound, and its name.
@@ -35,10 +35,11 @@ pub enum Dimension {
     Streaming,
     Cache,
     ColdStart,
+    Replica,
 }
 
 impl Dimension {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Backend,
         Self::Model,
         Self::Tenant,
@@ -47,6 +48,7 @@ impl Dimension {
         Self::Streaming,
         Self::Cache,
         Self::ColdStart,
+        Self::Replica,
     ];
 
     pub fn name(self) -> &'static str {
@@ -59,6 +61,7 @@ impl Dimension {
             Self::Streaming => "streaming",
             Self::Cache => "cache",
             Self::ColdStart => "cold-start",
+            Self::Replica => "replica",
         }
     }
 
@@ -79,6 +82,7 @@ impl Dimension {
                 if cached > 0 && cached >= input / 2 { "hit" } else { "miss" }
             }),
             Self::ColdStart => t.cold_start.map(yes_or_no),
+            Self::Replica => t.replica.as_deref(),
         };
         value.unwrap_or(UNOBSERVED)
     }
@@ -122,7 +126,7 @@ impl Cohort {
     pub fn add(&mut self, t: &Timeline) {
         self.attempts += 1;
         self.timeouts += u64::from(t.timed_out());
-        if t.ended(Outcome::Ok) {
+        if completes_call(t) {
             self.completed += 1;
             self.completed_output_tokens =
                 self.completed_output_tokens.saturating_add(t.output_tokens.unwrap_or(0));

@@ -16,6 +16,13 @@ pub fn time(ms: f64) -> String {
     }
 }
 
+/// A round length of time, such as `5 s` or `2 h`.
+pub(super) fn step(ms: u64) -> String {
+    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "min")];
+    let (unit_ms, unit) = units.into_iter().find(|unit| ms >= unit.0).unwrap_or((1000, "s"));
+    format!("{} {unit}", ms / unit_ms)
+}
+
 pub fn observed_time(ms: Option<f64>) -> String {
     ms.map_or_else(|| UNOBSERVED.into(), time)
 }

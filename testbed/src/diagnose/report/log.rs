@@ -4,7 +4,9 @@ use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::attempt::{Attempt, Stage};
 use super::calls::Slowest;
+use super::clock::Clock;
 use super::cohort::{Cohort, Dimension, Groups, kind_of_work};
+use super::continued::{ContinuedAnswers, Correction};
 use super::extra::ExtraAttempts;
 use super::stats::Distribution;
 
@@ -24,6 +26,8 @@ pub struct Log {
     /// In observe mode, the outcomes that enforcing would have brought about.
     pub would_have: Groups<u64>,
     pub(super) extra: ExtraAttempts,
+    pub(super) clock: Clock,
+    continued: ContinuedAnswers,
     pub slowest: Slowest,
     /// All attempts, or a uniform sample of [`SAMPLE_SIZE`].
     pub sample: Vec<Timeline>,
@@ -43,6 +47,8 @@ impl Default for Log {
             outcomes: Groups::default(),
             would_have: Groups::default(),
             extra: ExtraAttempts::default(),
+            clock: Clock::default(),
+            continued: ContinuedAnswers::default(),
             slowest: Slowest::default(),
             sample: Vec::new(),
             spans: Vec::new(),
@@ -81,6 +87,8 @@ impl Log {
             self.would_have.update(&t.outcome, |count| *count += 1);
         }
         self.extra.add(&t);
+        self.clock.add(&t);
+        self.add_earlier_output(&t);
         self.slowest.add(&t);
         self.extend_span(&t);
         if self.sample.len() < SAMPLE_SIZE {
@@ -90,6 +98,20 @@ impl Log {
         {
             *kept = t;
         }
+    }
+
+    /// A continued call's whole output counts in the cohorts of the attempt that completed it.
+    fn add_earlier_output(&mut self, t: &Timeline) {
+        let Some(Correction { last, before, now }) = self.continued.add(t) else { return };
+        let correct = |cohort: &mut Cohort| {
+            let tokens = &mut cohort.completed_output_tokens;
+            *tokens = tokens.saturating_sub(before).saturating_add(now);
+        };
+        correct(&mut self.all);
+        for (dimension, groups) in Dimension::ALL.iter().zip(&mut self.segments) {
+            groups.update(dimension.of(last), correct);
+        }
+        self.kinds_of_work.update(&kind_of_work(last), correct);
     }
 
     fn extend_span(&mut self, t: &Timeline) {

@@ -1,15 +1,19 @@
 //! `tokenclock report`: reads timelines and says where the time went.
 //!
-//! `read` finds timelines, `log` keeps a bounded digest of them, `diagnosis`, `baseline` and
-//! `suggest` draw conclusions from that, and `render` shows them.
+//! `read` finds timelines, `log` keeps a bounded digest of them, and `clock` one along time.
+//! `incident`, `diagnosis`, `baseline` and `suggest` draw conclusions from those, and `render` shows
+//! them.
 
 pub mod attempt;
 pub mod baseline;
 mod calls;
+mod clock;
 pub mod cohort;
+mod continued;
 pub mod diagnosis;
 mod extra;
 pub mod format;
+mod incident;
 pub mod log;
 mod meanings;
 pub mod read;
@@ -32,6 +36,8 @@ use tokenclock_core::telemetry::timeline::Timeline;
 use self::attempt::Stage;
 use self::baseline::Comparison;
 use self::calls::Call;
+use self::clock::show::View;
+use self::clock::window::{self, Window};
 use self::cohort::Dimension;
 use self::diagnosis::{Diagnosis, Examiner};
 use self::log::Log;
@@ -41,6 +47,7 @@ use self::suggest::Suggestion;
 
 const TERMINAL_ROWS: usize = 8;
 const TERMINAL_CALLS: usize = 3;
+const TERMINAL_INCIDENTS: usize = 3;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -67,6 +74,8 @@ pub struct Args {
     /// Keep only this segment, such as tenant=acme; may be repeated
     #[arg(long, value_name = "DIMENSION=VALUE", value_parser = segment)]
     only: Vec<(Dimension, String)>,
+    #[command(flatten)]
+    time: window::Options,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -83,7 +92,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         args.protect(out)?;
     }
     let mut attempts = Vec::new();
-    let (log, tally) = args.load(&args.files, |t| {
+    let (log, tally) = args.load(&args.files, args.time.window()?, |t| {
         if args.request.as_ref().is_some_and(|id| request::has_id(t, id))
             && attempts.len() < request::MOST_ATTEMPTS
         {
@@ -96,7 +105,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let before =
-        (!args.baseline.is_empty()).then(|| args.load(&args.baseline, |_| ())).transpose()?;
+        (!args.baseline.is_empty()).then(|| args.load(&args.baseline, None, |_| ())).transpose()?;
     source.extend(before.iter().flat_map(|(log, tally)| summary::source("Baseline: ", log, tally)));
     let before = before.as_ref().map(|(log, _)| log);
     let calls = Call::join(attempts);
@@ -116,7 +125,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let diagnosis = examiner.diagnose();
     let comparison = before.map(|before| Comparison::of(before, &log));
-    args.write(&source, &to_json(&log, &tally, &diagnosis, comparison.as_ref()), |page| {
+    let (incidents, zone) = (&examiner.incidents, &args.time.zone);
+    let view = View::new(&log.clock, incidents, zone);
+    let mut json = to_json(&log, &tally, &diagnosis, comparison.as_ref());
+    json["asked"] = json!(log.clock.asked);
+    json["incidents"] = json!(incidents.list);
+    json["incidents_left_out"] = json!(incidents.left_out);
+    json["over_time"] = view.json();
+    args.write(&source, &json, |page| {
         let (rows, calls) =
             if page { (usize::MAX, usize::MAX) } else { (TERMINAL_ROWS, TERMINAL_CALLS) };
         let compared = comparison
@@ -124,6 +140,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             .zip(before)
             .map(|(comparison, before)| comparison.blocks(before, &log, rows));
         let mut blocks = compared.unwrap_or_default();
+        let cards = if page { usize::MAX } else { TERMINAL_INCIDENTS };
+        blocks.extend(incident::show::blocks(incidents, &log.clock, zone, cards));
+        blocks.extend(view.blocks(page)?);
         blocks.extend(summary::diagnosis(&log, &diagnosis));
         if page {
             blocks.extend([Block::heading("Plots"), Block::Plots(render::plots(&log)?)]);
@@ -141,13 +160,28 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 impl Args {
-    fn load(&self, files: &[PathBuf], mut watch: impl FnMut(&Timeline)) -> Result<(Log, Tally)> {
+    fn load(
+        &self,
+        files: &[PathBuf],
+        mut window: Option<Window>,
+        mut watch: impl FnMut(&Timeline),
+    ) -> Result<(Log, Tally)> {
         let (mut log, mut reader) = (Log::default(), Reader::default());
+        if window.is_some() {
+            log.clock.narrow();
+        }
+        let mut matches = 0u64;
         for file in files {
             reader.read(file, |t| {
-                if self.only.iter().all(|(dimension, value)| dimension.of(&t) == value) {
+                if !self.only.iter().all(|(dimension, value)| dimension.of(&t) == value) {
+                    return;
+                }
+                matches += 1;
+                if window.as_mut().is_none_or(|window| window.admits(&t)) {
                     watch(&t);
                     log.add(t);
+                } else {
+                    log.clock.add_outside(&t);
                 }
             })?;
             log.end_file();
@@ -161,10 +195,11 @@ impl Args {
             bail!("no timeline in {}. {} {why}", names.join(", "), summary::skipped(&tally));
         }
         ensure!(
-            log.all.attempts > 0,
+            matches > 0,
             "--only matches none of the {}",
             format::counted(tally.timelines, "timeline")
         );
+        log.clock.asked = window.map(|it| it.finish(log.clock.whole_span())).transpose()?;
         Ok((log, tally))
     }
 
@@ -207,7 +242,7 @@ impl Args {
         // A pipe cannot be read again, so there the sample has to do.
         let reads_again = log.is_sampled() && self.files.iter().all(|file| file.is_file());
         if reads_again {
-            self.load(&self.files, |t| suggestion.replay(t))?;
+            self.load(&self.files, self.time.window()?, |t| suggestion.replay(t))?;
         } else {
             log.sample.iter().for_each(|t| suggestion.replay(t));
         }

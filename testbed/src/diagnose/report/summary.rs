@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::attempt::Stage;
 use super::cohort::{Cohort, Dimension, Groups, UNOBSERVED};
-use super::diagnosis::{Certainty, Diagnosis, Finding};
+use super::diagnosis::{Certainty, Diagnosis, Finding, Link, Role};
 use super::format::{self, counted, observed_time, percent, share};
 use super::log::{Log, SAMPLE_SIZE};
 use super::read::Tally;
@@ -24,8 +24,8 @@ pub fn source(what: &str, log: &Log, tally: &Tally) -> Vec<Block> {
         skipped(tally)
     );
     if tally.timelines > log.all.attempts {
-        text +=
-            &format!(" Left out by --only: {}.", format::count(tally.timelines - log.all.attempts));
+        let by = if log.clock.asked.is_some() { "as not asked about" } else { "by --only" };
+        text += &format!(" Left out {by}: {}.", format::count(tally.timelines - log.all.attempts));
     }
     let problems = (!tally.problems.is_empty()).then(|| Block::List(tally.problems.clone()));
     [Block::Text(text)].into_iter().chain(problems).collect()
@@ -81,6 +81,10 @@ pub fn card(finding: &Finding, earliest: bool) -> Block {
         counted(finding.attempts, "attempt")
     );
     let mut facts = vec![("Hits", extent), ("Evidence", finding.evidence.clone())];
+    facts.extend(finding.incident.map(|Link { number, role }| match role {
+        Role::Origin => ("Incident", format!("This is how incident {number} began.")),
+        Role::Effect => ("Incident", format!("A knock-on effect of incident {number}.")),
+    }));
     facts.extend(finding.concentrated_in.iter().map(|segment| {
         let (inside, outside) = (percent(segment.share), percent(segment.share_elsewhere));
         let name = format!("{} {}", segment.dimension, format::name(&segment.value));

@@ -5,6 +5,7 @@ use super::cause::Cause;
 impl Cause {
     pub fn title(self) -> &'static str {
         match self {
+            Self::StoppedAnswering => "A backend or replica that stopped answering",
             Self::Retries => "Attempts that had to be retried",
             Self::ColdStart => "Cold start",
             Self::FilterQueue => "Queueing in the filter",
@@ -26,6 +27,10 @@ impl Cause {
 
     pub fn next_check(self) -> &'static str {
         match self {
+            Self::StoppedAnswering => {
+                "Find out why that server stood still. More slots or longer deadlines would not \
+                 have helped."
+            }
             Self::Retries => {
                 "See why the first attempts failed: the outcomes, then `--request ID` on a slow \
                  call."

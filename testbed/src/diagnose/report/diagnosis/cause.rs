@@ -6,7 +6,7 @@ use tokenclock_core::telemetry::timeline::Timeline;
 
 use super::norm::Norm;
 use crate::diagnose::report::attempt::{
-    Attempt, FEWEST_PACED_TOKENS, LOADED_CV, ends_call, has_verdict,
+    Attempt, FEWEST_PACED_TOKENS, LOADED_CV, completes_call, ends_call, has_verdict,
 };
 
 /// An input or output is long at this multiple of the usual one.
@@ -20,6 +20,8 @@ const GAP_NOISE_MS: f64 = 5.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
+    /// The attempt was on a backend or replica during an incident in which that stood still.
+    StoppedAnswering,
     Retries,
     ColdStart,
     FilterQueue,
@@ -73,7 +75,7 @@ pub fn blame(t: &Timeline, norm: &Norm, wake_up_ms: Option<f64>) -> Vec<Blame> {
         Outcome::AnswerTooLarge,
     ];
     let failed = failures.into_iter().any(|outcome| t.ended(outcome)) || unexplained;
-    if failed && ends_call(t) && !was_loading(t) {
+    if failed && ends_call(t) && !completes_call(t) && !was_loading(t) {
         blames.add(Cause::Failures, t.total_ms.unwrap_or(0.0));
     }
     blames.found.sort_by_key(|blame| blame.cause);

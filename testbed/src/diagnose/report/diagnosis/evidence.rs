@@ -60,6 +60,12 @@ impl Evidence<'_> {
         let cv = format::cv(self.typical(|case| case.attempt.gap_cv));
 
         let (certainty, text) = match cause {
+            Cause::StoppedAnswering => {
+                let lost = self.time(|case| case.lost_to(cause));
+                let cut = self.affected.iter().filter(|case| case.attempt.timed_out()).count();
+                let cut = format::share(cut as u64, self.len());
+                (Inferred, format!("They heard nothing for {lost}, and {cut} of them timed out."))
+            }
             Cause::Retries => {
                 let took = self.time(|case| case.attempt.total_ms);
                 (Measured, format!("They took {took} to fail. {}", self.commonest_failure()))

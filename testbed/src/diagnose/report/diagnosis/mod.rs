@@ -2,13 +2,14 @@
 //!
 //! Each attempt is compared with what is normal for its model, stage by stage. A cause that enough
 //! attempts show becomes a finding, and the rest of the log then says how sure it is, and whom it
-//! hits.
+//! hits. Findings that show how an incident began come before all others.
 
 mod advice;
 mod cause;
 mod evidence;
 mod load;
 mod norm;
+mod role;
 
 use std::collections::BTreeSet;
 
@@ -19,8 +20,10 @@ pub use self::cause::{Blame, Cause};
 use self::evidence::Evidence;
 use self::load::Load;
 use self::norm::{Norm, Norms};
+pub use self::role::{Link, Role};
 use super::attempt::Stage;
 use super::format;
+use super::incident::Incidents;
 use super::log::Log;
 
 /// A finding takes this many attempts, and this share of the log or of one segment.
@@ -57,6 +60,8 @@ pub struct Finding {
     /// The id of the request that lost most.
     pub example: Option<String>,
     pub next_check: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incident: Option<Link>,
 }
 
 /// A segment, and how often a cause hits in it and outside it.
@@ -95,17 +100,22 @@ pub struct Examiner<'a> {
     has_baseline: bool,
     norms: Norms<'a>,
     load: Load<'a>,
+    pub(super) incidents: Incidents,
 }
 
 impl<'a> Examiner<'a> {
     pub fn new(log: &'a Log, baseline: Option<&'a Log>) -> Self {
         let norms = Norms::learn(&log.sample, baseline.map_or(&[], |baseline| &baseline.sample));
-        Self { log, has_baseline: baseline.is_some(), norms, load: Load::of(log) }
+        let incidents = Incidents::find(&log.clock);
+        Self { log, has_baseline: baseline.is_some(), norms, load: Load::of(log), incidents }
     }
 
     /// What was abnormal about one attempt, the earliest first.
     pub fn blame(&self, attempt: &'a Timeline) -> Vec<Blame> {
-        cause::blame(attempt, &self.norms.of(attempt), self.load.wake_up_ms(attempt))
+        let mut blames =
+            cause::blame(attempt, &self.norms.of(attempt), self.load.wake_up_ms(attempt));
+        role::blame_standstill(attempt, &mut blames, &self.incidents);
+        blames
     }
 
     pub fn diagnose(&self) -> Diagnosis {
@@ -121,7 +131,13 @@ impl<'a> Examiner<'a> {
             cases.iter().flat_map(|case| &case.blames).map(|blame| blame.cause).collect();
         let mut findings: Vec<_> =
             causes.into_iter().filter_map(|cause| self.finding(cause, &cases)).collect();
-        findings.sort_by_key(|finding| finding.cause);
+        let worst_first = self.incidents.worst_first();
+        findings.sort_by_key(|finding| {
+            let rank = |link: Link| {
+                (worst_first.iter().position(|it| it.number == link.number), link.role)
+            };
+            (finding.incident.is_none(), finding.incident.map(rank), finding.cause)
+        });
         Diagnosis { findings, cannot_tell: self.cannot_tell(&cases) }
     }
 
@@ -136,10 +152,16 @@ impl<'a> Examiner<'a> {
         let concentrated_in = evidence.concentrations();
         let fails = matches!(
             cause,
-            Cause::Retries | Cause::Stalls | Cause::BrokenAnswers | Cause::Failures
+            Cause::StoppedAnswering
+                | Cause::Retries
+                | Cause::Stalls
+                | Cause::BrokenAnswers
+                | Cause::Failures
         );
         let least_share = if fails { LEAST_SHARE_OF_FAILURES } else { LEAST_SHARE };
+        let incident = role::link(cause, &evidence.affected, &self.incidents);
         let common = share_of_attempts >= least_share
+            || incident.is_some_and(|link| link.role == Role::Origin)
             || concentrated_in.iter().any(|segment| segment.share >= LEAST_SHARE_OF_SEGMENT);
         // A backend starts once, so a single attempt is all that may show it.
         let single_start =
@@ -161,6 +183,7 @@ impl<'a> Examiner<'a> {
             period: evidence.period().map(|period| period.map(format::date)),
             example: worst.request_id.clone().or_else(|| worst.call_id.clone()),
             next_check: cause.next_check(),
+            incident,
         })
     }
 

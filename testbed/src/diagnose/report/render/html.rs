@@ -46,6 +46,7 @@ fn element(block: &Block) -> String {
         }
         Block::Waterfalls(waterfalls) => bars(waterfalls),
         Block::Plots(plots) => format!("<div class=plots>{}</div>", each(plots, figure)),
+        Block::WidePlots(plots) => each(plots, wide_figure),
     }
 }
 
@@ -60,6 +61,13 @@ fn figure(plot: &Plot) -> String {
     let key = key(plot.key.iter().map(|(name, color)| (name.as_str(), color.as_str())));
     let picture = plot.svg.clone().unwrap_or_else(|| text("p", "Unobserved."));
     format!("<figure>{}{picture}{key}</figure>\n", text("figcaption", &plot.title))
+}
+
+/// Its key stands beside its caption, to keep the time axes close together.
+fn wide_figure(plot: &Plot) -> String {
+    let key = key(plot.key.iter().map(|(name, color)| (name.as_str(), color.as_str())));
+    let (caption, picture) = (text("figcaption", &plot.title), plot.svg.as_deref().unwrap_or(""));
+    format!("<figure class=wide>{caption}{key}<div class=scroll>{picture}</div></figure>\n")
 }
 
 fn color(stage: Stage) -> &'static str {

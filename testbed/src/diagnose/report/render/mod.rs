@@ -2,10 +2,12 @@
 //! nothing that builds a report has to.
 
 pub mod html;
+mod over_time;
 mod plots;
 pub mod terminal;
 mod waterfall;
 
+pub(super) use self::over_time::over_time;
 pub use self::plots::{Plot, plots};
 pub use self::waterfall::Waterfall;
 
@@ -20,6 +22,8 @@ pub enum Block {
     Card(String, Vec<(&'static str, String)>),
     Waterfalls(Vec<Waterfall>),
     Plots(Vec<Plot>),
+    /// Plots with one time axis, each under the one before.
+    WidePlots(Vec<Plot>),
 }
 
 impl Block {

@@ -10,14 +10,14 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use tokenclock_core::names::Outcome;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use crate::diagnose::report::attempt::{Attempt, LOADED_CV, STABLE_CV};
+use crate::diagnose::report::attempt::{Attempt, LOADED_CV, STABLE_CV, completes_call};
 use crate::diagnose::report::cohort::{Cohort, Dimension, OTHERS};
 use crate::diagnose::report::format;
 use crate::diagnose::report::log::Log;
 use crate::diagnose::report::stats::{Line, median, quantile};
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLORS: [RGBColor; 7] = [
+pub(super) const COLORS: [RGBColor; 7] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -26,15 +26,15 @@ const COLORS: [RGBColor; 7] = [
     RGBColor(213, 94, 0),
     RGBColor(110, 110, 110),
 ];
-const INK: RGBColor = RGBColor(60, 70, 85);
-const GRID: RGBColor = RGBColor(232, 236, 240);
+pub(super) const INK: RGBColor = RGBColor(60, 70, 85);
+pub(super) const GRID: RGBColor = RGBColor(232, 236, 240);
 const WIDTH: u32 = 540;
 const HEIGHT: u32 = 280;
 const BINS: usize = 40;
 const TIME_BINS: f64 = 80.0;
 const MOST_DOTS: usize = 1500;
 
-type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub(super) type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ struct Axis<'a> {
 }
 
 pub fn plots(log: &Log) -> Result<Vec<Plot>> {
-    let completed = log.sample.iter().filter(|t| t.ended(Outcome::Ok));
+    let completed = log.sample.iter().filter(|t| completes_call(t));
     Ok(vec![
         distribution(
             "First token",
@@ -85,7 +85,11 @@ fn plot(
     Ok(Plot { title: title.into(), svg: has_data.then_some(svg), key: Vec::new() })
 }
 
-fn font() -> TextStyle<'static> {
+pub(super) fn css(RGBColor(r, g, b): RGBColor) -> String {
+    format!("rgb({r},{g},{b})")
+}
+
+pub(super) fn font() -> TextStyle<'static> {
     ("sans-serif", 14).into_font().color(&INK)
 }
 
@@ -189,9 +193,7 @@ fn by_backend(
 
 fn key(series: &[(&str, Vec<(f64, f64)>)]) -> Vec<(String, String)> {
     let drawn = series.iter().zip(COLORS).filter(|((_, points), _)| !points.is_empty());
-    drawn
-        .map(|((name, _), RGBColor(r, g, b))| (format::name(name), format!("rgb({r},{g},{b})")))
-        .collect()
+    drawn.map(|((name, _), color)| (format::name(name), css(color))).collect()
 }
 
 fn first_token_by_input(log: &Log) -> Result<Plot> {
@@ -233,10 +235,13 @@ fn first_token_by_input(log: &Log) -> Result<Plot> {
 }
 
 fn cv_over_time(log: &Log) -> Result<Plot> {
-    let (first, last) = log.span().unwrap_or_default();
-    let span_ms = ((last - first) as f64).max(1e3);
+    let (first, last) = log.clock.asked_span().unwrap_or_default();
+    let span_ms = ((last + 1 - first) as f64).max(1e3);
     let width = span_ms / TIME_BINS;
-    let mut series = by_backend(log, |t| Some(((t.start_unix_ms? - first) as f64, t.gap_cv?)));
+    let mut series = by_backend(log, |t| {
+        let start = t.start_unix_ms.filter(|start| (first..=last).contains(start))?;
+        Some(((start - first) as f64, t.gap_cv?))
+    });
     for (_, points) in &mut series {
         let mut bins: BTreeMap<u64, Vec<f64>> = BTreeMap::new();
         points.drain(..).for_each(|(at, cv)| bins.entry((at / width) as u64).or_default().push(cv));

@@ -24,7 +24,7 @@ pub fn render(blocks: &[Block]) -> String {
             wrap("", title) + &facts.collect::<String>()
         }
         Block::Waterfalls(waterfalls) => bars(waterfalls),
-        Block::Plots(_) => String::new(),
+        Block::Plots(_) | Block::WidePlots(_) => String::new(),
     };
     let mut out = String::new();
     for (index, block) in blocks.iter().enumerate() {
