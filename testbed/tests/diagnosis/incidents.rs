@@ -50,9 +50,9 @@ async fn a_recorded_freeze_is_not_taken_for_a_queue() {
     let findings = report["findings"].as_array().unwrap();
     assert_eq!(findings[0]["cause"], "stopped_answering");
     assert_eq!(findings[0]["incident"], json!({ "number": 1, "role": "origin" }));
-    assert!(
-        findings.iter().all(|it| it["cause"] != "backend_queue" || it.get("incident").is_none())
-    );
+    // The long prompts and the uneven tokens are there before and after it too.
+    let linked = findings.iter().filter(|finding| finding.get("incident").is_some());
+    assert!(linked.map(|finding| &finding["cause"]).eq(["stopped_answering", "retries"]));
 
     let output = folder.run("report log.gz --at 21:09").await.succeeded();
     output.says("Incident 1: part of backend vllm-main stopped answering");

@@ -49,7 +49,13 @@ pub fn skipped(tally: &Tally) -> String {
 pub fn diagnosis(log: &Log, diagnosis: &Diagnosis) -> Vec<Block> {
     let mut blocks = vec![Block::heading("Diagnosis")];
     let findings = diagnosis.findings.iter().enumerate();
-    blocks.extend(findings.map(|(index, finding)| card(finding, index == 0)));
+    let linked = diagnosis.findings.iter().filter(|finding| finding.incident.is_some()).count();
+    for (index, finding) in findings {
+        if index == linked && linked > 0 {
+            blocks.push(Block::heading("Apart from incidents"));
+        }
+        blocks.push(card(finding, index == 0));
+    }
     if diagnosis.findings.is_empty() {
         blocks.push(Block::Text("No abnormal wait was found.".into()));
     }

@@ -82,7 +82,8 @@ impl Clock {
     }
 
     fn judge<'a>(&self, store: &'a Store) -> Vec<Judged<'a>> {
-        let (normal, usual) = (Normal::learn(self.whole.points()), self.usual_backends());
+        let (normal, usual) =
+            (Normal::learn(self.whole.points().map(|(point, _)| point)), self.usual_backends());
         let preferred: BTreeSet<_> = (self.preferred.iter())
             .flat_map(|(rule, backends)| backends.keys().map(|backend| (*rule, *backend)))
             .collect();

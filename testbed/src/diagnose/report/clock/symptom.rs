@@ -8,15 +8,16 @@ use serde::Serialize;
 
 use super::names::Id;
 use super::point::{Point, Work};
-use crate::diagnose::report::stats::weighted_quantile;
+use crate::diagnose::report::stats::{median, quantile};
 
 /// A time is slow at this multiple of the normal one, if it is also longer by these.
 const SLOW: f32 = 3.0;
 const LEAST_EXTRA_WAIT_MS: f32 = 250.0;
 const LEAST_EXTRA_PER_TOKEN_MS: f32 = 10.0;
-/// Normal is this quantile, so that it holds even if most of the log is an incident.
-const NORMAL: f64 = 0.2;
-const FEWEST_FOR_NORMAL: usize = 5;
+/// Normal is the median of a good stretch of attempts: this quantile of all stretches. That holds
+/// even if most of the log is an incident, and a few lucky cache hits do not move it.
+const GOOD: f64 = 0.05;
+const STRETCH: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,16 +59,17 @@ pub struct Normal {
 }
 
 impl Normal {
-    pub fn learn<'a>(points: impl Iterator<Item = (&'a Point, f64)>) -> Self {
+    pub fn learn<'a>(points: impl Iterator<Item = &'a Point>) -> Self {
+        let mut points: Vec<_> = points.collect();
+        points.sort_unstable_by_key(|point| (point.start, point.to_end.to_bits()));
         let mut waits: BTreeMap<Work, BTreeMap<u8, Vec<_>>> = BTreeMap::new();
         let mut per_token: BTreeMap<Work, Vec<_>> = BTreeMap::new();
-        for (point, weight) in points {
+        for point in points {
             if let (Some(ms), true) = (point.wait, point.answered) {
-                let sizes = waits.entry(point.work).or_default();
-                sizes.entry(point.input_size).or_default().push((ms.into(), weight));
+                waits.entry(point.work).or_default().entry(point.input_size).or_default().push(ms);
             }
             if let Some(ms) = point.per_token {
-                per_token.entry(point.work).or_default().push((ms.into(), weight));
+                per_token.entry(point.work).or_default().push(ms);
             }
         }
         Self {
@@ -127,9 +129,11 @@ impl Normal {
     }
 }
 
-fn normals<K: Ord>(times: BTreeMap<K, Vec<(f64, f64)>>) -> BTreeMap<K, f32> {
-    let enough = times.into_iter().filter(|(_, times)| times.len() >= FEWEST_FOR_NORMAL);
-    enough
-        .filter_map(|(key, times)| Some((key, weighted_quantile(times, NORMAL)? as f32)))
-        .collect()
+/// Each list of `times` is in the order of the clock.
+fn normals<K: Ord>(times: BTreeMap<K, Vec<f32>>) -> BTreeMap<K, f32> {
+    let normal = |times: &[f32]| {
+        let stretches = times.chunks(STRETCH).filter(|stretch| 2 * stretch.len() > STRETCH);
+        quantile(stretches.filter_map(|it| median(it.iter().map(|ms| f64::from(*ms)))), GOOD)
+    };
+    times.into_iter().filter_map(|(key, times)| Some((key, normal(&times)? as f32))).collect()
 }

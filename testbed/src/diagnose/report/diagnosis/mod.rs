@@ -159,7 +159,7 @@ impl<'a> Examiner<'a> {
                 | Cause::Failures
         );
         let least_share = if fails { LEAST_SHARE_OF_FAILURES } else { LEAST_SHARE };
-        let incident = role::link(cause, &evidence.affected, &self.incidents);
+        let incident = role::link(cause, &evidence, &self.incidents);
         let common = share_of_attempts >= least_share
             || incident.is_some_and(|link| link.role == Role::Origin)
             || concentrated_in.iter().any(|segment| segment.share >= LEAST_SHARE_OF_SEGMENT);

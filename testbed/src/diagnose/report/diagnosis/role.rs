@@ -3,10 +3,14 @@
 use serde::Serialize;
 use tokenclock_core::telemetry::timeline::Timeline;
 
-use super::Case;
+use super::FEWEST;
 use super::cause::{Blame, Cause};
+use super::evidence::Evidence;
 use crate::diagnose::report::attempt::Attempt;
 use crate::diagnose::report::incident::{Incident, Incidents, Kind};
+
+/// A cause belongs to an incident if it is this many times as common there as elsewhere.
+const LEAST_RISE: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -16,7 +20,7 @@ pub enum Role {
     Effect,
 }
 
-/// The incident that most of a finding's attempts belong to.
+/// The incident that a finding belongs to.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Link {
     pub number: usize,
@@ -44,20 +48,29 @@ pub fn blame_standstill(t: &Timeline, blames: &mut Vec<Blame>, incidents: &Incid
     }
 }
 
-pub fn link(cause: Cause, affected: &[&Case], incidents: &Incidents) -> Option<Link> {
-    let count =
-        |test: &dyn Fn(&Timeline) -> bool| affected.iter().filter(|it| test(it.attempt)).count();
-    if 2 * count(&|t| incidents.list.iter().any(|it| it.reached(t))) <= affected.len() {
+/// None for a cause that was about as common at other times.
+pub fn link(cause: Cause, evidence: &Evidence, incidents: &Incidents) -> Option<Link> {
+    let (affected, others) = (&evidence.affected, &evidence.others);
+    // How many of the affected attempts pass the test, if the cause is concentrated in those that do.
+    let concentrated = |test: &dyn Fn(&Timeline) -> bool| {
+        let [hit, spared] =
+            [affected, others].map(|it| it.iter().filter(|it| test(it.attempt)).count());
+        let (hit_elsewhere, spared_elsewhere) = (affected.len() - hit, others.len() - spared);
+        let share = |hit: usize, spared: usize| hit as f64 / (hit + spared).max(1) as f64;
+        let rises = share(hit, spared) >= LEAST_RISE * share(hit_elsewhere, spared_elsewhere);
+        if rises { hit } else { 0 }
+    };
+    let began_so =
+        |it: &&Incident| shows_as(it.kind, cause) && concentrated(&|t| it.began_with(t)) >= FEWEST;
+    if let Some(incident) = incidents.worst_first().into_iter().find(began_so) {
+        return Some(Link { number: incident.number, role: Role::Origin });
+    }
+    if 2 * concentrated(&|t| incidents.list.iter().any(|it| it.reached(t))) <= affected.len() {
         return None;
     }
-    let reached = |incident: &Incident| count(&|t| incident.reached(t));
-    let incident = incidents.list.iter().max_by_key(|incident| reached(incident))?;
-    let is_origin = shows_as(incident.kind, cause)
-        && 2 * count(&|t| incident.began_with(t)) > reached(incident);
-    Some(Link {
-        number: incident.number,
-        role: if is_origin { Role::Origin } else { Role::Effect },
-    })
+    let reached = |it: &&Incident| affected.iter().filter(|case| it.reached(case.attempt)).count();
+    let incident = incidents.list.iter().max_by_key(reached)?;
+    Some(Link { number: incident.number, role: Role::Effect })
 }
 
 fn shows_as(kind: Kind, cause: Cause) -> bool {

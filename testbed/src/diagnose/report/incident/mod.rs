@@ -1,12 +1,13 @@
 //! Incidents: the times at which things changed for the worse, and where each began.
 //!
-//! `runs` finds stretches of trouble among attempts, and `episode` joins them in time and across
+//! `runs` finds stretches of trouble among attempts, `episode` joins them in time, and `group` across
 //! backends. For each incident, `origin` says where it began, `demand` whether load came first, and
 //! `evidence` and `show` put that into words.
 
 mod demand;
 mod episode;
 mod evidence;
+mod group;
 mod origin;
 mod runs;
 pub mod show;
@@ -18,7 +19,7 @@ use tokenclock_core::names::Kind as AttemptKind;
 use tokenclock_core::telemetry::timeline::Timeline;
 
 use self::demand::Demand;
-use self::episode::Episode;
+use self::episode::{Episode, Sort};
 use self::evidence::Evidence;
 use self::origin::Origin;
 use super::clock::series::Counts;
@@ -105,12 +106,12 @@ impl Incidents {
     /// They are found in the whole log, and listed if they touch the span that was asked about.
     pub fn find(clock: &Clock) -> Self {
         let attempts = clock.judge_whole();
-        let mut groups = episode::find(&attempts, clock);
+        let mut groups = group::group(episode::find(&attempts, clock));
         let found = groups.len();
         if let Some(asked) = clock.asked {
             groups.retain(|group| group[0].began < asked.until.0 && end_of(group) >= asked.from.0);
         }
-        groups.sort_by_cached_key(|group| std::cmp::Reverse(episode::size(group) as u64));
+        groups.sort_by_cached_key(|group| std::cmp::Reverse(group::size(group) as u64));
         groups.truncate(MOST);
         let mut list: Vec<_> =
             groups.iter().map(|group| Incident::of(group, &attempts, &clock.names)).collect();
@@ -162,9 +163,9 @@ impl Incident {
             evidence: evidence.text(),
             impact: during.iter().copied().collect(),
             fallbacks: fallbacks(&during, names),
-            spread_to: spread(episodes, &origin, names),
+            spread_to: spread(episodes, &during, &origin, names),
             next_check: kind.next_check(),
-            size: episode::size(episodes),
+            size: group::size(episodes),
         }
     }
 
@@ -229,9 +230,24 @@ fn fallbacks<'a>(during: &[&'a Judged<'a>], names: &Names) -> Vec<Fallback> {
     by_backend(calls, names).map(fallback).collect()
 }
 
-fn spread<'a>(episodes: &[Episode<'a>], origin: &Origin, names: &Names) -> Vec<Spread> {
-    let troubled = episodes.iter().filter(|it| !it.is_detour).flat_map(|it| &it.attempts);
-    let elsewhere = troubled.copied().filter(|it| !origin.holds(it));
+fn spread<'a>(
+    episodes: &[Episode<'a>],
+    during: &[&'a Judged<'a>],
+    origin: &Origin,
+    names: &Names,
+) -> Vec<Spread> {
+    let episodes = || episodes.iter().filter(|it| it.sort != Sort::Detour);
+    // A fallback that is used only in incidents has no good time against which an episode could show.
+    let unsearched: BTreeSet<_> =
+        by_backend(during.iter().copied().filter(|it| it.on_fallback), names)
+            .filter(|(_, all)| 10 * all.iter().filter(|it| it.point.failed).count() >= all.len())
+            .map(|(_, all)| all[0].backend)
+            .filter(|backend| episodes().all(|it| it.backend != *backend))
+            .collect();
+    let on_fallbacks =
+        during.iter().filter(|it| it.point.failed && unsearched.contains(&it.backend));
+    let troubled = episodes().flat_map(|it| &it.attempts).chain(on_fallbacks);
+    let elsewhere = troubled.copied().filter(|it| !origin.holds(it) && it.began >= origin.began);
     let spread = |(backend, attempts): (_, Vec<&Judged>)| {
         Some(Spread {
             backend,

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::episode::Episode;
+use super::episode::{Episode, FEWEST_IF_MILD, Sort, waited_long};
 use super::runs::{FEWEST, Rate};
-use super::{between, commonest};
+use super::{between, commonest, weight};
 use crate::diagnose::report::clock::Id;
 use crate::diagnose::report::clock::symptom::{Judged, Symptom};
 
@@ -13,6 +13,10 @@ use crate::diagnose::report::clock::symptom::{Judged, Symptom};
 const LEAST_RATIO: f64 = 8.0;
 const LEAST_CONTRAST: f64 = 6.0;
 const FEWEST_ON_REPLICA: usize = 3;
+/// A first or last attempt is a stray if this many times the usual number of good attempts lie
+/// between it and the next.
+const STRAY: f64 = 7.0;
+const MOST_STRAYS: usize = 3;
 
 pub struct Origin<'a> {
     pub backend: Option<Id>,
@@ -29,35 +33,59 @@ pub struct Origin<'a> {
 impl<'a> Origin<'a> {
     /// `all` are the attempts of the log.
     pub fn of(episodes: &[Episode<'a>], all: &'a [Judged<'a>]) -> Self {
-        let backend = episodes[0].backend;
-        let own = episodes.iter().filter(|it| it.backend == backend && !it.is_detour);
-        let mut troubled: Vec<_> = own.flat_map(|it| &it.attempts).copied().collect();
-        // A backend that takes its calls back may be slow then, but that is not how it began.
-        let is_detour = episodes[0].is_detour
-            && troubled
-                .first()
-                .is_none_or(|first| first.began > episodes[0].began.midpoint(episodes[0].ended));
-        if is_detour {
-            let Episode { began, ended, .. } = episodes[0];
-            let troubled = episodes[0].attempts.clone();
+        let first = first_episode(episodes, all);
+        let backend = first.backend;
+        let own = episodes.iter().filter(|it| it.backend == backend && it.sort != Sort::Detour);
+        let mut troubled: Vec<_> =
+            own.flat_map(|it| &it.attempts).copied().filter(|it| it.began >= first.began).collect();
+        troubled.sort_by_key(|it| it.began);
+        if first.sort == Sort::Detour {
+            let (troubled, began, ended) = (first.attempts.clone(), first.began, first.ended);
             return Self { backend, replicas: Vec::new(), symptom: None, troubled, began, ended };
         }
-        let symptom = commonest(troubled.iter().take(FEWEST).filter_map(|it| it.symptom));
-        // Siblings that take over from a dead replica get slow, which must not hide the dead one.
-        let failed: Vec<_> = troubled.iter().copied().filter(|it| it.point.failed).collect();
-        let began_by_failing =
-            2 * troubled.iter().take(FEWEST).filter(|it| it.point.failed).count() > FEWEST;
-        let replicas = first_replicas(if began_by_failing { &failed } else { &troubled }, all);
+        let replicas = match first.sort {
+            // Siblings that take over from a dead replica get slow, which must not hide the dead one.
+            Sort::Failures => first_replicas(&first.attempts, all, |it| it.point.fault.is_none()),
+            _ => first_replicas(&troubled, all, |it| it.symptom.is_none()),
+        };
         if !replicas.is_empty() {
             let named: BTreeSet<_> = replicas.iter().copied().collect();
             troubled.retain(|it| it.point.replica.is_some_and(|id| named.contains(&id)));
         }
-        let symptom =
-            commonest(troubled.iter().take(FEWEST).filter_map(|it| it.symptom)).or(symptom);
-        let first = troubled[0].began;
-        let began = if episodes[0].is_detour { episodes[0].began } else { first };
-        let ended = troubled.iter().map(|it| it.ended).fold(first, u64::max);
-        Self { backend, replicas, symptom, troubled, began, ended }
+        let opening = troubled.iter().filter(|it| first.sort != Sort::Failures || it.point.failed);
+        let symptom = commonest(opening.take(FEWEST_IF_MILD).filter_map(|it| it.symptom));
+        let mut origin = Self { backend, replicas, symptom, troubled, began: 0, ended: 0 };
+        origin.drop_strays(all);
+        origin.began = origin.troubled[0].began;
+        origin.ended = origin.troubled.iter().map(|it| it.ended).fold(origin.began, u64::max);
+        origin
+    }
+
+    /// An attempt that failed or was slow by chance, just before or after, must not move the times.
+    fn drop_strays(&mut self, all: &[Judged]) {
+        let well_between = |a: &Judged, b: &Judged| {
+            let attempts = between(all, a.began, b.began).iter();
+            weight(attempts.filter(|it| it.symptom.is_none() && self.holds(it))) as f64
+        };
+        let is_sign =
+            |it: &&Judged| it.symptom == self.symptom || it.point.failed || waited_long(it);
+        let first =
+            self.troubled.iter().position(|it| it.symptom == self.symptom || waited_long(it));
+        let last = self.troubled.iter().rposition(is_sign);
+        let (Some(first), Some(last)) = (first, last) else { return };
+        let mut kept = &self.troubled[first..=last];
+        let hits = weight(kept.iter().copied()) as f64;
+        let usual_calm = well_between(kept[0], kept[kept.len() - 1]) / hits;
+        let is_apart = |a, b| well_between(a, b) > STRAY * (usual_calm + 0.5);
+        for _ in 0..MOST_STRAYS.min(kept.len().saturating_sub(FEWEST) / 2) {
+            if is_apart(kept[0], kept[1]) {
+                kept = &kept[1..];
+            }
+            if is_apart(kept[kept.len() - 2], kept[kept.len() - 1]) {
+                kept = &kept[..kept.len() - 1];
+            }
+        }
+        self.troubled = kept.to_vec();
     }
 
     pub fn holds(&self, attempt: &Judged) -> bool {
@@ -80,26 +108,52 @@ impl<'a> Origin<'a> {
     }
 }
 
+/// The episode with which the incident began. The earliest may owe its head start to chance, and then
+/// gives way to one that says more.
+fn first_episode<'e, 'a>(episodes: &'e [Episode<'a>], all: &[Judged]) -> &'e Episode<'a> {
+    let mut first = &episodes[0];
+    if first.sort == Sort::Detour {
+        // Trouble late in a detour comes from taking the calls back.
+        let halfway = first.began.midpoint(first.ended);
+        let mut own = episodes.iter().filter(|it| it.backend == first.backend);
+        first = own.find(|it| it.sort != Sort::Detour && it.began <= halfway).unwrap_or(first);
+    }
+    let failures = episodes.iter().find(|it| it.sort == Sort::Failures);
+    let (Sort::Slowness, Some(failures)) = (first.sort, failures) else { return first };
+    let lead = &first.attempts[..first.attempts.partition_point(|it| it.began < failures.began)];
+    let meanwhile = between(all, first.began, failures.began);
+    let was_general =
+        2 * lead.len() >= meanwhile.iter().filter(|it| it.backend == first.backend).count();
+    let leads = lead.iter().filter(|it| waited_long(it)).count() >= FEWEST
+        || (lead.len() >= FEWEST_IF_MILD
+            && (was_general || !first_replicas(lead, all, |it| it.symptom.is_none()).is_empty()));
+    if leads { first } else { failures }
+}
+
 /// The replicas that had the trouble while their siblings were well. Later the trouble may have
 /// reached them all, so ever longer beginnings are tried, and the clearest counts.
-fn first_replicas(troubled: &[&Judged], all: &[Judged]) -> Vec<Id> {
+fn first_replicas(troubled: &[&Judged], all: &[Judged], is_well: fn(&Judged) -> bool) -> Vec<Id> {
     let longer =
         |count: &usize| (*count < troubled.len()).then(|| (count * 3 / 2).min(troubled.len()));
     let counts = std::iter::successors(Some(FEWEST_ON_REPLICA.min(troubled.len())), longer);
-    let verdicts = counts.filter_map(|count| outliers(&troubled[..count], all));
+    let verdicts = counts.filter_map(|count| outliers(&troubled[..count], all, is_well));
     verdicts.max_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(Vec::new, |(_, replicas)| replicas)
 }
 
 /// The replicas that stand out while `troubled` began, the earliest first, and how clearly.
-fn outliers(troubled: &[&Judged], all: &[Judged]) -> Option<(f64, Vec<Id>)> {
+fn outliers(
+    troubled: &[&Judged],
+    all: &[Judged],
+    is_well: fn(&Judged) -> bool,
+) -> Option<(f64, Vec<Id>)> {
     let (first, last) = (troubled.first()?, troubled.last()?);
     let mut rates: BTreeMap<Id, Rate> = BTreeMap::new();
     let healthy = between(all, first.began, last.began)
         .iter()
-        .filter(|it| it.backend == first.backend && it.symptom.is_none());
+        .filter(|it| it.backend == first.backend && is_well(it));
     for it in healthy.chain(troubled.iter().copied()) {
         if let Some(replica) = it.point.replica {
-            rates.entry(replica).or_default().add(it.symptom.is_some());
+            rates.entry(replica).or_default().add(!is_well(it));
         }
     }
     let sum = |rates: &BTreeMap<Id, Rate>| Rate {

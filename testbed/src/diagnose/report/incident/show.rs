@@ -157,7 +157,10 @@ fn card(incident: &Incident, zone: &Zone) -> Block {
         let (calls, to) = (counted(it.calls, "call"), backend(it.backend.as_deref()));
         ("Knock-on", format!("{calls} fell back to {to}, until {}.", time(it.until)))
     }));
-    facts.extend([("Clients", clients(incident)), ("Next check", incident.next_check.into())]);
+    facts.extend([
+        ("Clients", clients(incident, &time(incident.settled))),
+        ("Next check", incident.next_check.into()),
+    ]);
     Block::Card(format!("Incident {}: {}", incident.number, incident.title), facts)
 }
 
@@ -178,10 +181,10 @@ fn spread(spread: &Spread, incident: &Incident) -> String {
     format!("{attempts} on {others}{place} {what}")
 }
 
-fn clients(incident: &Incident) -> String {
+fn clients(incident: &Incident, until: &str) -> String {
     let impact = &incident.impact;
     let failed = format!(
-        "{} of {} failed ({}).",
+        "Until {until}, {} of {} failed ({}).",
         count(impact.failed_calls),
         counted(impact.calls, "call"),
         share(impact.failed_calls, impact.calls)
