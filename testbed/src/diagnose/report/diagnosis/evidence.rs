@@ -8,6 +8,7 @@ use super::{Case, Cause, Certainty, Segment};
 use crate::diagnose::report::attempt::Attempt;
 use crate::diagnose::report::cohort::{Dimension, UNOBSERVED};
 use crate::diagnose::report::format::{self, observed_time};
+use crate::diagnose::report::incident::{Incident, Kind};
 use crate::diagnose::report::stats::{mean, median, quantile};
 
 pub struct Evidence<'a> {
@@ -43,8 +44,8 @@ impl Evidence<'_> {
     }
 
     /// The cause as far as the evidence narrows it, how sure that is, and the figures, which are
-    /// medians.
-    pub fn weigh(&self, cause: Cause) -> (Cause, Certainty, String) {
+    /// medians. `began` is the incident that began with these attempts.
+    pub fn weigh(&self, cause: Cause, began: Option<&Incident>) -> (Cause, Certainty, String) {
         use Certainty::{Inferred, Measured, Undecidable};
         let measured_if =
             |test: fn(&Timeline) -> bool| if self.mostly(test) { Measured } else { Inferred };
@@ -58,6 +59,11 @@ impl Evidence<'_> {
             (self.time(|case| case.attempt.gap_mean_ms), self.time(|case| case.norm.gap_ms));
         let longest_gap = self.time(|case| case.attempt.gap_max_ms);
         let cv = format::cv(self.typical(|case| case.attempt.gap_cv));
+
+        // Attempts pile up on a slow replica, so there a higher load may be the effect.
+        let is_local =
+            began.is_some_and(|it| !it.replicas.is_empty() && it.kind != Kind::BurstOfCalls);
+        let local = "It began on certain replicas, and with no burst of calls.";
 
         let (certainty, text) = match cause {
             Cause::StoppedAnswering => {
@@ -119,6 +125,9 @@ impl Evidence<'_> {
             Cause::LateFirstToken => {
                 let late =
                     format!("They waited {wait} for a first token, where normal is {normal_wait}.");
+                if is_local {
+                    return (cause, Undecidable, format!("{late} {local}"));
+                }
                 if let Some((theirs, others)) = self.busier(|case| case.ahead) {
                     let load = format!(
                         "They had {theirs:.1} requests ahead of them, and the other attempts \
@@ -190,6 +199,9 @@ impl Evidence<'_> {
                 let slow = format!(
                     "Tokens came steadily (CV {cv}) but {gap} apart, where normal is {normal_gap}."
                 );
+                if is_local {
+                    return (cause, Undecidable, format!("{slow} {local}"));
+                }
                 if let Some((theirs, others)) = self.busier(|case| case.beside) {
                     let load = format!(
                         "They ran beside {theirs:.1} streams, and the other attempts beside \

@@ -160,8 +160,10 @@ impl<'a> Examiner<'a> {
         );
         let least_share = if fails { LEAST_SHARE_OF_FAILURES } else { LEAST_SHARE };
         let incident = role::link(cause, &evidence, &self.incidents);
+        let origin = incident.filter(|link| link.role == Role::Origin);
+        let began = origin.and_then(|link| self.incidents.list.get(link.number - 1));
         let common = share_of_attempts >= least_share
-            || incident.is_some_and(|link| link.role == Role::Origin)
+            || began.is_some()
             || concentrated_in.iter().any(|segment| segment.share >= LEAST_SHARE_OF_SEGMENT);
         // A backend starts once, so a single attempt is all that may show it.
         let single_start =
@@ -171,7 +173,7 @@ impl<'a> Examiner<'a> {
         }
         let lost = |case: &Case| case.lost_to(cause).unwrap_or(0.0);
         let worst = evidence.affected.iter().max_by(|a, b| lost(a).total_cmp(&lost(b)))?.attempt;
-        let (cause, certainty, text) = evidence.weigh(cause);
+        let (cause, certainty, text) = evidence.weigh(cause, began);
         Some(Finding {
             cause,
             certainty,

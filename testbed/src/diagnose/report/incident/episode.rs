@@ -17,7 +17,8 @@ const PAUSE_MS: u64 = 600_000;
 const LONG_WAIT_MS: u64 = 2000;
 const LONG_WAIT: f32 = 10.0;
 /// An episode without failures or long waits is mild. Any busy server has such moments, so it must
-/// hit many attempts and last. It must also hit half of them, or this multiple of the usual share.
+/// hit many attempts and last. It must also hit half of them, or a tenth and this multiple of the
+/// usual share.
 pub const FEWEST_IF_MILD: usize = 10;
 const SHORTEST_IF_MILD_MS: u64 = 10_000;
 const RISE_IF_MILD: f64 = 15.0;
@@ -198,7 +199,7 @@ impl<'s, 'a> Sequence<'s, 'a> {
             !episode.is_mild
                 || (episode.attempts.len() >= FEWEST_IF_MILD
                     && episode.ended - episode.began >= shortest_ms
-                    && highest_share(during, is_hit) >= (RISE_IF_MILD * usual).min(0.5))
+                    && highest_share(during, is_hit) >= (RISE_IF_MILD * usual).clamp(0.1, 0.5))
         });
         episodes
     }

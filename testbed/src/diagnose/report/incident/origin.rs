@@ -7,16 +7,18 @@ use super::runs::{FEWEST, Rate};
 use super::{between, commonest, weight};
 use crate::diagnose::report::clock::Id;
 use crate::diagnose::report::clock::symptom::{Judged, Symptom};
+use crate::diagnose::report::stats::median;
 
 /// Replicas are named if they had trouble this many times as often as their siblings, with at least
 /// this [contrast](Rate::contrast), and a little more for each that is named.
 const LEAST_RATIO: f64 = 8.0;
 const LEAST_CONTRAST: f64 = 6.0;
 const FEWEST_ON_REPLICA: usize = 3;
-/// A first or last attempt is a stray if this many times the usual number of good attempts lie
-/// between it and the next.
+/// The first or last few attempts are strays if this many times the usual number of good attempts
+/// lie between them and the rest.
 const STRAY: f64 = 7.0;
 const MOST_STRAYS: usize = 3;
+const MOST_CALMS_MEASURED: usize = 50;
 
 pub struct Origin<'a> {
     pub backend: Option<Id>,
@@ -73,19 +75,14 @@ impl<'a> Origin<'a> {
             self.troubled.iter().position(|it| it.symptom == self.symptom || waited_long(it));
         let last = self.troubled.iter().rposition(is_sign);
         let (Some(first), Some(last)) = (first, last) else { return };
-        let mut kept = &self.troubled[first..=last];
-        let hits = weight(kept.iter().copied()) as f64;
-        let usual_calm = well_between(kept[0], kept[kept.len() - 1]) / hits;
-        let is_apart = |a, b| well_between(a, b) > STRAY * (usual_calm + 0.5);
-        for _ in 0..MOST_STRAYS.min(kept.len().saturating_sub(FEWEST) / 2) {
-            if is_apart(kept[0], kept[1]) {
-                kept = &kept[1..];
-            }
-            if is_apart(kept[kept.len() - 2], kept[kept.len() - 1]) {
-                kept = &kept[..kept.len() - 1];
-            }
-        }
-        self.troubled = kept.to_vec();
+        let kept = &self.troubled[first..=last];
+        let calm_after = |index: usize| well_between(kept[index], kept[index + 1]);
+        let some = (0..kept.len() - 1).step_by(kept.len().div_ceil(MOST_CALMS_MEASURED));
+        let longest_calm = STRAY * (median(some.map(calm_after)).unwrap_or(0.0) + 1.0);
+        let counts = || 1..=MOST_STRAYS.min(kept.len().saturating_sub(FEWEST) / 2);
+        let before = counts().rfind(|count| calm_after(count - 1) > longest_calm);
+        let after = counts().rfind(|count| calm_after(kept.len() - 1 - count) > longest_calm);
+        self.troubled = kept[before.unwrap_or(0)..kept.len() - after.unwrap_or(0)].to_vec();
     }
 
     pub fn holds(&self, attempt: &Judged) -> bool {
