@@ -49,7 +49,7 @@ async fn a_recorded_freeze_is_not_taken_for_a_queue() {
     assert_eq!(incident["fallbacks"][0]["calls"], 161);
     let findings = report["findings"].as_array().unwrap();
     assert_eq!(findings[0]["cause"], "stopped_answering");
-    assert_eq!(findings[0]["incident"], json!({ "number": 1, "role": "origin" }));
+    assert_eq!(findings[0]["incident"], json!({ "number": 1, "role": "origin", "share": 1.0 }));
     // The long prompts and the uneven tokens are there before and after it too.
     let linked = findings.iter().filter(|finding| finding.get("incident").is_some());
     assert!(linked.map(|finding| &finding["cause"]).eq(["stopped_answering", "retries"]));
@@ -230,6 +230,35 @@ async fn a_freeze_with_no_deadline_shows_in_answers_that_all_come_at_once() {
     let [incident] = incidents(&report);
     assert_origin(incident, "stopped_answering", "a", &[]);
     assert_within(incident, "ended", 130.0..131.0);
+}
+
+#[tokio::test]
+async fn a_freeze_that_hedges_hide_from_clients_is_found() {
+    let on = |replica, t| Timeline { replica: Some(address(replica)), ..t };
+    let call = |n: u64| match (n as usize % 3, n) {
+        (1, 100..160) => {
+            let hedge = Timeline { attempt: 2, kind: Some("hedge".into()), ..healthy(n) };
+            vec![on(1, failed(n, "superseded", 900.0)), on(0, hedge)]
+        }
+        (replica, _) => vec![on(replica, healthy(n))],
+    };
+    let report = report((0..300).flat_map(call).collect()).await;
+    let [incident] = incidents(&report);
+    assert_origin(incident, "stopped_answering", "a", &[1]);
+    assert_eq!([&incident["impact"]["hedges"], &incident["impact"]["failed_calls"]], [20, 0]);
+}
+
+#[tokio::test]
+async fn a_queue_in_the_filter_counts_against_the_backend_that_it_waits_for() {
+    let call = |n: u64| match n {
+        100..130 => {
+            Timeline { backend: None, queue_ms: Some(2000.0), ..failed(n, "queue_timeout", 2000.0) }
+        }
+        _ => healthy(n),
+    };
+    let report = report((0..200).map(call).collect()).await;
+    assert_origin(&incidents::<1>(&report)[0], "filter_queue", "a", &[]);
+    assert_eq!(report["findings"][0]["cause"], "filter_queue");
 }
 
 #[tokio::test]

@@ -87,9 +87,14 @@ pub fn card(finding: &Finding, earliest: bool) -> Block {
         counted(finding.attempts, "attempt")
     );
     let mut facts = vec![("Hits", extent), ("Evidence", finding.evidence.clone())];
-    facts.extend(finding.incident.map(|Link { number, role }| match role {
-        Role::Origin => ("Incident", format!("This is how incident {number} began.")),
-        Role::Effect => ("Incident", format!("A knock-on effect of incident {number}.")),
+    facts.extend(finding.incident.map(|Link { number, role, share }| match role {
+        Role::Origin => {
+            ("Incident", format!("Incident {number} began with {} of them.", percent(share)))
+        }
+        Role::Effect => (
+            "Incident",
+            format!("{} of them are a knock-on effect of incident {number}.", percent(share)),
+        ),
     }));
     facts.extend(finding.concentrated_in.iter().map(|segment| {
         let (inside, outside) = (percent(segment.share), percent(segment.share_elsewhere));

@@ -94,7 +94,7 @@ pub struct Size {
 type Attempts<'a> = Vec<&'a Judged<'a>>;
 
 impl Series {
-    /// Of the attempts that began from `first` to `last`.
+    /// In whole steps that cover the time from `first` to `last`.
     pub fn of(
         attempts: &[Judged],
         (first, last): (u64, u64),
@@ -104,8 +104,9 @@ impl Series {
     ) -> Self {
         let (from, step_ms) = round_steps(first, last, size.steps, zone);
         let count = (last - from) / step_ms + 1;
+        let until = from + count * step_ms;
         let within: Attempts =
-            attempts.iter().filter(|it| (first..=last).contains(&it.point.start)).collect();
+            attempts.iter().filter(|it| (from..until).contains(&it.point.start)).collect();
         let steps = |attempts: &Attempts, first_token: fn(&Point) -> Option<f32>| {
             let mut steps = vec![Vec::new(); count as usize];
             attempts
@@ -122,7 +123,7 @@ impl Series {
         };
         Self {
             from: Moment(from),
-            until: Moment(from + count * step_ms),
+            until: Moment(until),
             step_ms,
             estimated: within.iter().any(|it| it.weight > 1.0),
             steps: steps(&within, |point| point.call_first_token),

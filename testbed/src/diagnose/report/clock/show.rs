@@ -16,6 +16,8 @@ const PLOTS: Size = Size { steps: 90, places: 20 };
 /// An incident gets a view of its own if that magnifies it this many times.
 const CLOSE_UP: u64 = 4;
 const LEAST_MARGIN_MS: u64 = 20_000;
+const HEDGES_COLUMN: usize = 5;
+const CONTINUED_COLUMN: usize = 6;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 pub struct View<'a> {
@@ -141,7 +143,7 @@ impl<'a> View<'a> {
             &format!("each {}", format::step(series.step_ms)),
             "calls",
             "failed",
-            "failed tries",
+            "failed attempts",
             "retries",
             "hedges",
             "continued",
@@ -149,7 +151,16 @@ impl<'a> View<'a> {
             "first p50",
             "first p95",
         ];
-        Block::table(&header, pauses.map(|steps| row(&steps[0])))
+        let header = header.map(String::from).into();
+        let mut rows: Vec<_> =
+            [header].into_iter().chain(pauses.map(|steps| row(&steps[0]))).collect();
+        // Only the relay makes hedges and continuations, so most logs need no columns for them.
+        for column in [CONTINUED_COLUMN, HEDGES_COLUMN] {
+            if rows[1..].iter().all(|row| row[column] == "-") {
+                rows.iter_mut().for_each(|row| _ = row.remove(column));
+            }
+        }
+        Block::Table(rows)
     }
 }
 

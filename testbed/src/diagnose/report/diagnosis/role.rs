@@ -1,7 +1,7 @@
 //! Ties the diagnosis to the incidents, so that an effect is not named as the cause.
 
 use serde::Serialize;
-use tokenclock_core::telemetry::timeline::Timeline;
+use tokenclock_core::telemetry::timeline::{Timeline, round};
 
 use super::FEWEST;
 use super::cause::{Blame, Cause};
@@ -25,6 +25,8 @@ pub enum Role {
 pub struct Link {
     pub number: usize,
     pub role: Role,
+    /// The share of the finding's attempts that were part of the incident.
+    pub share: f64,
 }
 
 /// Attempts pile up on a server that stands still, so each of them alone looks queued, cold or
@@ -60,17 +62,22 @@ pub fn link(cause: Cause, evidence: &Evidence, incidents: &Incidents) -> Option<
         let rises = share(hit, spared) >= LEAST_RISE * share(hit_elsewhere, spared_elsewhere);
         if rises { hit } else { 0 }
     };
+    let link = |incident: &Incident, role, hit: usize| Link {
+        number: incident.number,
+        role,
+        share: round(hit as f64 / affected.len() as f64),
+    };
     let began_so =
         |it: &&Incident| shows_as(it.kind, cause) && concentrated(&|t| it.began_with(t)) >= FEWEST;
     if let Some(incident) = incidents.worst_first().into_iter().find(began_so) {
-        return Some(Link { number: incident.number, role: Role::Origin });
+        return Some(link(incident, Role::Origin, concentrated(&|t| incident.began_with(t))));
     }
     if 2 * concentrated(&|t| incidents.list.iter().any(|it| it.reached(t))) <= affected.len() {
         return None;
     }
     let reached = |it: &&Incident| affected.iter().filter(|case| it.reached(case.attempt)).count();
     let incident = incidents.list.iter().max_by_key(reached)?;
-    Some(Link { number: incident.number, role: Role::Effect })
+    Some(link(incident, Role::Effect, reached(&incident)))
 }
 
 fn shows_as(kind: Kind, cause: Cause) -> bool {

@@ -69,17 +69,25 @@ impl Evidence<'_> {
             let time = |figure| observed_time(typical(&these, figure));
             let what = match symptom {
                 _ if these.is_empty() => continue,
+                Symptom::LateFirstToken if these.iter().all(|it| !it.point.answered) => format!(
+                    "were given up after about {} with no token, where normal is {}",
+                    time(|it| it.point.wait),
+                    time(|it| it.normal_wait)
+                ),
                 Symptom::LateFirstToken => format!(
-                    "waited {} for a first token, where normal is {}",
+                    "waited about {} for a first token, where normal is {}",
                     time(|it| it.point.wait),
                     time(|it| it.normal_wait)
                 ),
                 Symptom::SlowTokens => format!(
-                    "took {} a token, where normal is {}",
+                    "took about {} a token, where normal is {}",
                     time(|it| it.point.per_token),
                     time(|it| it.normal_per_token)
                 ),
-                _ => format!("waited {} for a slot in the filter", time(|it| Some(it.point.queue))),
+                _ => format!(
+                    "waited about {} for a slot in the filter",
+                    time(|it| Some(it.point.queue))
+                ),
             };
             parts.push(format!("{} {what}", count(weight(these))));
         }

@@ -201,6 +201,7 @@ fn kind(origin: &Origin, demand: Option<&Demand>) -> Kind {
         Some(Symptom::LateFirstToken | Symptom::SlowTokens) if origin.was_released_at_once() => {
             Kind::StoppedAnswering
         }
+        Some(Symptom::LateFirstToken) if origin.left_them_unanswered() => Kind::StoppedAnswering,
         Some(Symptom::LateFirstToken) => Kind::LateFirstToken,
         Some(Symptom::SlowTokens) => Kind::SlowTokens,
         Some(Symptom::Throttled) => Kind::Throttled,

@@ -94,6 +94,11 @@ impl<'a> Origin<'a> {
         self.troubled[self.troubled.len() - 1].began
     }
 
+    /// Whether next to none of the late attempts ever got a token, as when hedges overtook them.
+    pub fn left_them_unanswered(&self) -> bool {
+        10 * self.troubled.iter().filter(|it| it.point.answered).count() < self.troubled.len()
+    }
+
     /// Whether attempts that began far apart were all answered at one moment. A queue lets them go
     /// one by one, so this is a server that stood still and then went on.
     pub fn was_released_at_once(&self) -> bool {

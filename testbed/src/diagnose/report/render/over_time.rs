@@ -50,6 +50,10 @@ pub fn over_time(series: &Series, incidents: &[Incident], zone: &Zone) -> Result
         layer("p95", |step| step.first_token_p95_ms),
     ];
     let by_backend = frame.by_backend(|step| step.first_token_p95_ms);
+    let replicas = series.places.iter().filter(|place| place.replica.is_some()).take(COLORS.len());
+    let by_replica: Vec<Layer> = replicas
+        .map(|it| (it.label(), it.steps.iter().map(|step| step.first_token_p95_ms).collect()))
+        .collect();
     let plots = [
         frame.places()?,
         frame.bars(&format!("Calls in each {each}"), &frame.shares_of(|it| it.calls))?,
@@ -65,6 +69,7 @@ pub fn over_time(series: &Series, incidents: &[Incident], zone: &Zone) -> Result
             &by_backend,
             Scale::of_times(&by_backend),
         )?,
+        frame.lines("First token p95 of replicas", &by_replica, Scale::of_times(&by_replica))?,
     ];
     Ok(plots.into_iter().flatten().collect())
 }
