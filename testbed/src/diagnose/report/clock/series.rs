@@ -92,6 +92,8 @@ pub struct Size {
 }
 
 type Attempts<'a> = Vec<&'a Judged<'a>>;
+/// A backend, perhaps one of its replicas, and the attempts there.
+type OnPlace<'a> = (Option<Id>, Option<Id>, Attempts<'a>);
 
 impl Series {
     /// In whole steps that cover the time from `first` to `last`.
@@ -116,7 +118,7 @@ impl Series {
             steps.iter().zip(starts).map(|(it, from)| Step::of(from, it, first_token)).collect()
         };
         let (chosen, places_left_out) = choose_places(&within, size.places, names);
-        let place = |(backend, replica, attempts): (Option<Id>, Option<Id>, Attempts)| Place {
+        let place = |(backend, replica, attempts): OnPlace| Place {
             backend: backend.map(|id| names.backends.name(id).into()),
             replica: replica.map(|id| names.replicas.name(id).into()),
             steps: steps(&attempts, Point::first_token),
@@ -178,7 +180,7 @@ fn choose_places<'a>(
     attempts: &Attempts<'a>,
     most: usize,
     names: &Names,
-) -> (Vec<(Option<Id>, Option<Id>, Attempts<'a>)>, usize) {
+) -> (Vec<OnPlace<'a>>, usize) {
     let mut places: BTreeMap<_, Attempts> = BTreeMap::new();
     for it in attempts {
         places.entry((it.point.backend, None)).or_default().push(it);

@@ -78,13 +78,15 @@ impl When {
     }
 }
 
+type SpanOfDay = (Date, Range<u64>);
+
 /// Picks the attempts in the span as they are read, since a pipe cannot be read twice.
 pub struct Window<'a> {
     options: &'a Options,
     /// The day that the options give, if they do.
     day: Option<Date>,
     /// The spans that the options could mean for an attempt on the day last seen.
-    near: Option<(Date, Vec<(Date, Range<u64>)>)>,
+    near: Option<(Date, Vec<SpanOfDay>)>,
     /// The first few days on which the span had attempts.
     found_on: BTreeSet<Date>,
 }

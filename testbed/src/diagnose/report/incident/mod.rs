@@ -57,7 +57,7 @@ pub struct Incident {
     pub title: String,
     /// Where it began. There are no replicas if it hit them alike, or the log names none.
     pub backend: Option<String>,
-    pub replicas: Vec<String>,
+    pub replicas: BTreeSet<String>,
     /// The first and last sign of trouble in that place.
     pub began: Moment,
     pub ended: Moment,
@@ -147,7 +147,7 @@ impl Incident {
             .filter(|it| it.began <= settled || it.point.kind != Some(AttemptKind::First))
             .collect();
         let backend = origin.backend.map(|id| names.backends.name(id).to_owned());
-        let replicas: Vec<_> =
+        let replicas: BTreeSet<_> =
             origin.replicas.iter().map(|id| names.replicas.name(*id).to_owned()).collect();
         Self {
             number: 0,

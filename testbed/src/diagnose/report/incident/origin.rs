@@ -23,7 +23,7 @@ const MOST_CALMS_MEASURED: usize = 50;
 pub struct Origin<'a> {
     pub backend: Option<Id>,
     /// Empty if the trouble was not that of certain replicas, or the log names none.
-    pub replicas: Vec<Id>,
+    pub replicas: BTreeSet<Id>,
     /// The first to show. None if the backend only lost its calls to a fallback.
     pub symptom: Option<Symptom>,
     /// The attempts that show the trouble, in the order of time. There is at least one.
@@ -43,7 +43,14 @@ impl<'a> Origin<'a> {
         troubled.sort_by_key(|it| it.began);
         if first.sort == Sort::Detour {
             let (troubled, began, ended) = (first.attempts.clone(), first.began, first.ended);
-            return Self { backend, replicas: Vec::new(), symptom: None, troubled, began, ended };
+            return Self {
+                backend,
+                replicas: BTreeSet::new(),
+                symptom: None,
+                troubled,
+                began,
+                ended,
+            };
         }
         let replicas = match first.sort {
             // Siblings that take over from a dead replica get slow, which must not hide the dead one.
@@ -51,8 +58,7 @@ impl<'a> Origin<'a> {
             _ => first_replicas(&troubled, all, |it| it.symptom.is_none()),
         };
         if !replicas.is_empty() {
-            let named: BTreeSet<_> = replicas.iter().copied().collect();
-            troubled.retain(|it| it.point.replica.is_some_and(|id| named.contains(&id)));
+            troubled.retain(|it| it.point.replica.is_some_and(|id| replicas.contains(&id)));
         }
         let opening = troubled.iter().filter(|it| first.sort != Sort::Failures || it.point.failed);
         let symptom = commonest(opening.take(FEWEST_IF_MILD).filter_map(|it| it.symptom));
@@ -134,20 +140,24 @@ fn first_episode<'e, 'a>(episodes: &'e [Episode<'a>], all: &[Judged]) -> &'e Epi
 
 /// The replicas that had the trouble while their siblings were well. Later the trouble may have
 /// reached them all, so ever longer beginnings are tried, and the clearest counts.
-fn first_replicas(troubled: &[&Judged], all: &[Judged], is_well: fn(&Judged) -> bool) -> Vec<Id> {
+fn first_replicas(
+    troubled: &[&Judged],
+    all: &[Judged],
+    is_well: fn(&Judged) -> bool,
+) -> BTreeSet<Id> {
     let longer =
         |count: &usize| (*count < troubled.len()).then(|| (count * 3 / 2).min(troubled.len()));
     let counts = std::iter::successors(Some(FEWEST_ON_REPLICA.min(troubled.len())), longer);
     let verdicts = counts.filter_map(|count| outliers(&troubled[..count], all, is_well));
-    verdicts.max_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(Vec::new, |(_, replicas)| replicas)
+    verdicts.max_by(|a, b| a.0.total_cmp(&b.0)).map_or_else(BTreeSet::new, |(_, replicas)| replicas)
 }
 
-/// The replicas that stand out while `troubled` began, the earliest first, and how clearly.
+/// The replicas that stand out while `troubled` began, and how clearly.
 fn outliers(
     troubled: &[&Judged],
     all: &[Judged],
     is_well: fn(&Judged) -> bool,
-) -> Option<(f64, Vec<Id>)> {
+) -> Option<(f64, BTreeSet<Id>)> {
     let (first, last) = (troubled.first()?, troubled.last()?);
     let mut rates: BTreeMap<Id, Rate> = BTreeMap::new();
     let healthy = between(all, first.began, last.began)
@@ -171,6 +181,5 @@ fn outliers(
     let stands_out = 2 * named.hits > troubled.len()
         && named.share() >= LEAST_RATIO * siblings.share()
         && clarity >= LEAST_CONTRAST;
-    let in_order = troubled.iter().filter_map(|it| it.point.replica);
-    stands_out.then(|| (clarity, in_order.filter(|id| rates.remove(id).is_some()).collect()))
+    stands_out.then(|| (clarity, rates.into_keys().collect()))
 }

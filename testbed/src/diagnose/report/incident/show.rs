@@ -1,5 +1,7 @@
 //! The words for incidents.
 
+use std::collections::BTreeSet;
+
 use super::{Incident, Incidents, Kind, Spread};
 use crate::diagnose::report::clock::Clock;
 use crate::diagnose::report::clock::symptom::Symptom;
@@ -64,7 +66,12 @@ fn backend(name: Option<&str>) -> String {
 }
 
 /// Such as `replica 10.0.0.2:80 of backend a stopped answering`.
-pub(super) fn title(kind: Kind, name: Option<&str>, replicas: &[String], is_part: bool) -> String {
+pub(super) fn title(
+    kind: Kind,
+    name: Option<&str>,
+    replicas: &BTreeSet<String>,
+    is_part: bool,
+) -> String {
     let named: Vec<_> =
         replicas.iter().take(MOST_REPLICAS_NAMED).map(|it| format::name(it)).collect();
     let part = match replicas.len() {
