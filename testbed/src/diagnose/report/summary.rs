@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::attempt::Stage;
 use super::cohort::{Cohort, Dimension, Groups, UNOBSERVED};
-use super::diagnosis::{Certainty, Diagnosis, Finding};
+use super::diagnosis::{Certainty, Diagnosis, Finding, Link, Role};
 use super::format::{self, counted, observed_time, percent, share};
 use super::log::{Log, SAMPLE_SIZE};
 use super::read::Tally;
@@ -24,8 +24,8 @@ pub fn source(what: &str, log: &Log, tally: &Tally) -> Vec<Block> {
         skipped(tally)
     );
     if tally.timelines > log.all.attempts {
-        text +=
-            &format!(" Left out by --only: {}.", format::count(tally.timelines - log.all.attempts));
+        let by = if log.clock.asked.is_some() { "as not asked about" } else { "by --only" };
+        text += &format!(" Left out {by}: {}.", format::count(tally.timelines - log.all.attempts));
     }
     let problems = (!tally.problems.is_empty()).then(|| Block::List(tally.problems.clone()));
     [Block::Text(text)].into_iter().chain(problems).collect()
@@ -49,7 +49,13 @@ pub fn skipped(tally: &Tally) -> String {
 pub fn diagnosis(log: &Log, diagnosis: &Diagnosis) -> Vec<Block> {
     let mut blocks = vec![Block::heading("Diagnosis")];
     let findings = diagnosis.findings.iter().enumerate();
-    blocks.extend(findings.map(|(index, finding)| card(finding, index == 0)));
+    let linked = diagnosis.findings.iter().filter(|finding| finding.incident.is_some()).count();
+    for (index, finding) in findings {
+        if index == linked && linked > 0 {
+            blocks.push(Block::heading("Apart from incidents"));
+        }
+        blocks.push(card(finding, index == 0));
+    }
     if diagnosis.findings.is_empty() {
         blocks.push(Block::Text("No abnormal wait was found.".into()));
     }
@@ -81,6 +87,15 @@ pub fn card(finding: &Finding, earliest: bool) -> Block {
         counted(finding.attempts, "attempt")
     );
     let mut facts = vec![("Hits", extent), ("Evidence", finding.evidence.clone())];
+    facts.extend(finding.incident.map(|Link { number, role, share }| match role {
+        Role::Origin => {
+            ("Incident", format!("Incident {number} began with {} of them.", percent(share)))
+        }
+        Role::Effect => (
+            "Incident",
+            format!("{} of them are a knock-on effect of incident {number}.", percent(share)),
+        ),
+    }));
     facts.extend(finding.concentrated_in.iter().map(|segment| {
         let (inside, outside) = (percent(segment.share), percent(segment.share_elsewhere));
         let name = format!("{} {}", segment.dimension, format::name(&segment.value));
