@@ -7,13 +7,15 @@ PYTHON_314 ?= python3.14
 SDK_PYTHON_FILES += examples/clients/chat.py testbed/tools/validate_istio.py
 OWN_TYPESCRIPT := examples/clients/chat.mts testbed/tools/validate-manifests.mts
 MANIFESTS := $(wildcard envoy/mesh/istio-*.yaml envoy/mesh/envoy-gateway-*.yaml)
+# The projects' published CRDs; see mk/apply-manifests.sh.
+CRDS ?= ../shared/crds
 E2E := cargo test --locked --workspace --test e2e --
 
 LINT_TARGETS += lint-typescript
 CI_TARGETS += test-alerts test-manifests test-with-tools
 
 .PHONY: mesh-files lint-typescript test-alerts test-dashboard test-manifests test-manifests-istio \
-	test-examples test-with-tools
+	test-manifests-server test-examples test-with-tools
 
 envoy-files: mesh-files
 # Each manifest names at its top the command that wrote it.
@@ -56,3 +58,6 @@ test-manifests-istio: ## The same against Istio 1.31's, which have TrafficExtens
 	$(PYTHON_314) -m venv $(ISTIO_MODELS)
 	$(ISTIO_MODELS)/bin/pip install --quiet cloudcoil-models-istio==1.31.0.1 'pydantic>=2.12'
 	$(ISTIO_MODELS)/bin/python testbed/tools/validate_istio.py $(filter envoy/mesh/istio-%,$(MANIFESTS))
+
+test-manifests-server: ## Apply envoy/mesh/ to a real kube-apiserver that has the CRDs of the folder CRDS
+	mk/apply-manifests.sh $(CRDS) $(MANIFESTS)

@@ -1,5 +1,7 @@
 # tokenclock in the drop-in set-up, for Envoy Gateway 1.7 or later.
 # Written by `tokenclock generate envoy-gateway --setup drop-in`.
+# After applying this, remove what an earlier set-up or backend has left:
+#   kubectl delete envoy-gateway,gateway-api -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=drop-in-357e0537'
 ---
 # The filter. To put it on a Gateway that you already have, change `targetRefs` here and in the
 # ClientTrafficPolicy.
@@ -8,6 +10,10 @@ kind: EnvoyExtensionPolicy
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   targetRefs:
   - group: gateway.networking.k8s.io
@@ -48,6 +54,10 @@ kind: ClientTrafficPolicy
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   targetRefs:
   - group: gateway.networking.k8s.io
@@ -85,6 +95,10 @@ kind: BackendTrafficPolicy
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   targetRefs:
   - group: gateway.networking.k8s.io
@@ -98,6 +112,9 @@ spec:
   timeout:
     http:
       connectionIdleTimeout: 4s
+  # Otherwise Envoy Gateway itself answers for a Service with no ready pod, which the filter does
+  # not take for the backend's failure, so no call moves to another.
+  routingType: Service
 ---
 # The filter names its choice in a header. The last rule also serves what it does not route.
 # Timeouts are off: the filter has the deadlines.
@@ -106,6 +123,10 @@ kind: HTTPRoute
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   parentRefs:
   - name: tokenclock
@@ -127,9 +148,11 @@ spec:
     - type: URLRewrite
       urlRewrite:
         hostname: llm.example.com
-        path:
-          type: ReplacePrefixMatch
-          replacePrefixMatch: /openai/
+    - type: ExtensionRef
+      extensionRef:
+        group: gateway.envoyproxy.io
+        kind: HTTPRouteFilter
+        name: tokenclock-hosted
     # Do not use credentialInjection here. It is bound to the rule that matched before the filter
     # chose, and would send that backend's key to this one.
     - type: RequestHeaderModifier
@@ -139,6 +162,12 @@ spec:
           value: "Bearer %ENVIRONMENT(HOSTED_API_KEY)%"
         remove: [api-key, cookie, forwarded, openai-organization, openai-project, x-api-key, x-envoy-external-address, x-forwarded-for, x-forwarded-host, x-goog-api-key, x-goog-user-project, x-real-ip, x-tokenclock-backend, x-tokenclock-budget, x-tokenclock-class]
   - matches:
+    - path:
+        type: PathPrefix
+        value: /
+      headers:
+      - name: x-tokenclock-backend
+        value: local
     - path:
         type: PathPrefix
         value: /
@@ -153,6 +182,69 @@ spec:
       urlRewrite:
         hostname: vllm.models.svc
 ---
+# The URL that backend hosted gets.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: HTTPRouteFilter
+metadata:
+  name: tokenclock-hosted
+  namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
+spec:
+  urlRewrite:
+    path:
+      # Not ReplacePrefixMatch: Envoy Gateway would drop the slash at its end.
+      type: ReplaceRegexMatch
+      replaceRegexMatch:
+        pattern: "^/"
+        substitution: /openai/
+---
+# While a change is under way, the filter may name a backend that has no rule yet. No other may
+# answer in its name.
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata:
+  name: tokenclock.unknown
+  namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
+spec:
+  parentRefs:
+  - name: tokenclock
+  rules:
+  - matches:
+    - path:
+        type: PathPrefix
+        value: /
+      headers:
+      - type: RegularExpression
+        name: x-tokenclock-backend
+        value: ".+"
+    filters:
+    - type: ExtensionRef
+      extensionRef:
+        group: gateway.envoyproxy.io
+        kind: HTTPRouteFilter
+        name: tokenclock.unknown
+---
+# What such a call gets.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: HTTPRouteFilter
+metadata:
+  name: tokenclock.unknown
+  namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
+spec:
+  directResponse:
+    statusCode: 503
+---
 # Where backend hosted is. It needs extensionApis.enableBackend in Envoy Gateway's own
 # configuration.
 apiVersion: gateway.envoyproxy.io/v1alpha1
@@ -160,6 +252,10 @@ kind: Backend
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   endpoints:
   - fqdn:
@@ -172,6 +268,10 @@ kind: BackendTLSPolicy
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   targetRefs:
   - group: gateway.envoyproxy.io
@@ -187,6 +287,10 @@ kind: ReferenceGrant
 metadata:
   name: tokenclock-llm
   namespace: models
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   from:
   - group: gateway.networking.k8s.io
@@ -203,6 +307,10 @@ kind: Gateway
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   gatewayClassName: eg
   infrastructure:
@@ -221,6 +329,10 @@ kind: EnvoyProxy
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-357e0537
 spec:
   provider:
     type: Kubernetes
@@ -240,6 +352,15 @@ spec:
               secretKeyRef:
                 name: tokenclock-keys
                 key: HOSTED_API_KEY
+  # Open calls get their `total` when the filter's settings change or a pod ends. By default they
+  # get 60 s. The pods' grace period follows this.
+  shutdown:
+    drainTimeout: 310s
+  # The filter logs each change of a backend's state at this level.
+  logging:
+    level:
+      default: warn
+      wasm: info
   # Otherwise requests take slots before they are authorized, and a compressor hides events.
   filterOrder:
   - name: envoy.filters.http.rbac
@@ -250,11 +371,6 @@ spec:
     before: envoy.filters.http.wasm
   - name: envoy.filters.http.compressor
     before: envoy.filters.http.wasm
-  # The filter logs each change of a backend's state at this level.
-  logging:
-    level:
-      default: warn
-      wasm: info
   telemetry:
     accessLog:
       settings:

@@ -1,5 +1,7 @@
 # tokenclock in the drop-in set-up, for Istio 1.28 or later.
 # Written by `tokenclock generate istio --setup drop-in`.
+# After applying this, remove what an earlier set-up or backend has left:
+#   kubectl delete istio-io -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=drop-in-6f8078ea'
 ---
 # The filter. In the default phase it runs after authorization. To put it on a proxy that you
 # already have, change the selector.
@@ -8,11 +10,18 @@ kind: WasmPlugin
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   selector:
     matchLabels:
       tokenclock-gateway: tokenclock
       tokenclock-namespace: llm
+  # A gateway counts as a client. In a sidecar, this keeps the filter off the requests that come in.
+  match:
+  - mode: CLIENT
   url: "oci://registry.example.com/tokenclock:0.1.0"
   # Unless this is FAIL_OPEN, a failed download also refuses every request.
   failStrategy: FAIL_RELOAD
@@ -27,6 +36,7 @@ spec:
     routing:
       prefer: [local]
       fallback: [hosted]
+      steer_replicas: true
       when_observing: preferred
     deadlines:
       queue: 2s
@@ -42,6 +52,10 @@ kind: EnvoyFilter
 metadata:
   name: tokenclock-settings
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   workloadSelector:
     labels:
@@ -102,6 +116,15 @@ spec:
               - remove: x-tokenclock-call
               - remove: x-tokenclock-start
               - remove: x-envoy-attempt-count
+              - remove: x-tokenclock-replica
+          local_reply_config:
+            mappers:
+            # Envoy's own words for a failed connection can hold the replica's address.
+            - filter:
+                response_flag_filter:
+                  flags: [UF]
+              body:
+                inline_string: "upstream connect error"
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -123,6 +146,80 @@ spec:
                 omit_empty_values: true
                 text_format_source:
                   inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+    patch:
+      operation: INSERT_FIRST
+      value:
+        # The session filter writes the replica's address into responses, after a route's
+        # `response_headers_to_remove` has run. This takes it out again.
+        name: envoy.filters.http.header_mutation
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations:
+            response_mutations:
+            - remove: x-tokenclock-replica
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter:
+              name: envoy.filters.http.router
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # Sends a request to the replica that the filter names, so it must come after the filter. If
+        # that replica is gone or unhealthy, the load balancer picks another.
+        name: envoy.filters.http.stateful_session
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.stateful_session.v3.StatefulSession
+          session_state:
+            name: envoy.http.stateful_session.header
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.stateful_session.header.v3.HeaderBasedSessionState
+              name: x-tokenclock-replica
+  - applyTo: VIRTUAL_HOST
+    match:
+      context: GATEWAY
+    patch:
+      operation: MERGE
+      value:
+        # One large read on top of what the filter holds must not end in a 413 or a 500.
+        request_body_buffer_limit: 33554432
+        # Only Envoy needs this header.
+        request_headers_to_remove: [x-tokenclock-replica]
+  - applyTo: HTTP_ROUTE
+    match:
+      context: GATEWAY
+      routeConfiguration:
+        vhost:
+          route:
+            name: local
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # After a reload the filter may name a backend that is not here. No other may answer in its
+        # name, so the attempt fails, and the filter goes on to the next.
+        match:
+          prefix: /
+          headers:
+          - name: x-tokenclock-backend
+            present_match: true
+          - name: x-tokenclock-backend
+            string_match:
+              exact: local
+            invert_match: true
+        route:
+          cluster: tokenclock_unknown_backend
+          timeout: 0s
   - applyTo: CLUSTER
     match:
       context: GATEWAY
@@ -183,6 +280,16 @@ spec:
               idle_timeout: 4s
             explicit_http_config:
               http_protocol_options: {}
+  - applyTo: CLUSTER
+    match:
+      context: GATEWAY
+    patch:
+      operation: ADD
+      value:
+        # It has no hosts, on purpose.
+        name: tokenclock_unknown_backend
+        load_assignment:
+          cluster_name: tokenclock_unknown_backend
 ---
 # The gateway's port.
 apiVersion: networking.istio.io/v1
@@ -190,11 +297,16 @@ kind: Gateway
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   selector:
     tokenclock-gateway: tokenclock
     tokenclock-namespace: llm
   servers:
+  # Plain HTTP, whatever a PeerAuthentication says. `mesh.mutual_tls` changes that.
   - port:
       number: 80
       name: llm
@@ -208,6 +320,10 @@ kind: VirtualService
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   hosts: ["*"]
   gateways: [tokenclock]
@@ -251,6 +367,10 @@ kind: ServiceEntry
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   hosts: [tokenclock-hosted.internal]
   exportTo: ["."]
@@ -271,6 +391,10 @@ kind: DestinationRule
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   host: tokenclock-hosted.internal
   workloadSelector:
@@ -291,6 +415,10 @@ kind: Deployment
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   # Each replica has its own slots and its own view of each backend's health.
   replicas: 1
@@ -306,12 +434,18 @@ spec:
         sidecar.istio.io/inject: "true"
       annotations:
         inject.istio.io/templates: gateway
+        # Open calls get their `total` when a listener changes or the pod ends. By default they get
+        # 45 s and 5 s. A pod with no connections left ends at once.
+        # Envoy tells the filter a cluster's size from the gauge membership_total, which Istio drops
+        # by default. The filter would then take a pool for one server.
+        proxy.istio.io/config: "{\"drainDuration\":\"310s\",\"terminationDrainDuration\":\"310s\",\"proxyMetadata\":{\"EXIT_ON_ZERO_ACTIVE_CONNECTIONS\":\"true\"},\"proxyStatsMatcher\":{\"inclusionSuffixes\":[\"membership_total\"]}}"
         # The filter's metric labels and buckets. A proxy reads these only when it starts.
         sidecar.istio.io/extraStatTags: "backend,rule,input_band,token_type,reason,mode,verdict,signal,state,kind"
         sidecar.istio.io/statsHistogramBuckets: "{\"wasmcustom.tokenclock_queue_wait_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_to_first_token_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.tokenclock_longest_gap_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_per_output_token_ms\":[5,10,15,20,30,40,50,75,100,150,200,300,500,1000,2500],\"wasmcustom.tokenclock_gap_cv_percent\":[5,10,20,30,40,50,60,80,100,150,200,300,500],\"wasmcustom.gen_ai_server_request_duration_ms\":[100,250,500,1000,2500,5000,10000,20000,40000,80000,160000,320000,900000,3600000],\"wasmcustom.gen_ai_client_token_usage\":[4,16,64,256,512,1024,2048,4096,8192,16384,32768,65536,131072,262144,1048576]}"
         # The filter logs each change of a backend's state at this level.
         sidecar.istio.io/componentLogLevel: "misc:error,wasm:info"
     spec:
+      terminationGracePeriodSeconds: 315
       containers:
       - name: istio-proxy
         image: auto
@@ -328,6 +462,10 @@ kind: Service
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: drop-in-6f8078ea
 spec:
   selector:
     tokenclock-gateway: tokenclock

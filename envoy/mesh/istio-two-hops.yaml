@@ -1,5 +1,7 @@
 # tokenclock in the two-hops set-up, for Istio 1.28 or later.
 # Written by `tokenclock generate istio --setup two-hops`.
+# After applying this, remove what an earlier set-up or backend has left:
+#   kubectl delete istio-io -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=two-hops-57fca6aa'
 ---
 # The filter. Only an EnvoyFilter can set allow_on_headers_stop_iteration.
 apiVersion: networking.istio.io/v1alpha3
@@ -7,12 +9,36 @@ kind: EnvoyFilter
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   workloadSelector:
     labels:
       tokenclock-gateway: tokenclock
       tokenclock-namespace: llm
   configPatches:
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter:
+              name: envoy.filters.http.router
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # The session filter writes the replica's address into responses, after a route's
+        # `response_headers_to_remove` has run. This takes it out again.
+        name: envoy.filters.http.header_mutation
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+          mutations:
+            response_mutations:
+            - remove: x-tokenclock-replica
   - applyTo: EXTENSION_CONFIG
     patch:
       operation: ADD
@@ -58,6 +84,7 @@ spec:
                     "fallback": [
                       "hosted"
                     ],
+                    "steer_replicas": true,
                     "when_observing": "preferred"
                   },
                   "deadlines": {
@@ -91,7 +118,31 @@ spec:
           config_source:
             ads: {}
             initial_fetch_timeout: 0s
-          type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]
+          # If the download fails, the agent sends an RBAC filter instead: one that lets everything
+          # pass with FAIL_OPEN, and nothing otherwise.
+          type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm, type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC]
+  - applyTo: HTTP_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+            subFilter:
+              name: envoy.filters.http.router
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # Sends a request to the replica that the filter names, so it must come after the filter. If
+        # that replica is gone or unhealthy, the load balancer picks another.
+        name: envoy.filters.http.stateful_session
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.http.stateful_session.v3.StatefulSession
+          session_state:
+            name: envoy.http.stateful_session.header
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.stateful_session.header.v3.HeaderBasedSessionState
+              name: x-tokenclock-replica
   - applyTo: HTTP_FILTER
     match:
       context: GATEWAY
@@ -128,6 +179,10 @@ kind: EnvoyFilter
 metadata:
   name: tokenclock-settings
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   workloadSelector:
     labels:
@@ -177,6 +232,15 @@ spec:
             ignore_http_11_upgrade:
             - safe_regex:
                 regex: "[^Ww].*"
+          # No client may pick a backend or pose as the front hop, even while the filter is down.
+          # Envoy removes x-envoy-retry-on and its kin by itself.
+          early_header_mutation_extensions:
+          - name: envoy.http.early_header_mutation.header_mutation
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+              mutations:
+              - remove: x-tokenclock-backend
+              - remove: x-tokenclock-replica
           local_reply_config:
             # When a backend resets while its headers are held, Envoy's own reply bypasses the
             # filter. These say what the filter would have said.
@@ -224,18 +288,12 @@ spec:
                 content_type: application/json
                 text_format_source:
                   inline_string: "{\"error\":{\"message\":\"upstream_error: the backend reset the connection before it had answered\",\"type\":\"overloaded_error\",\"param\":null,\"code\":\"upstream_error\"}}"
-          # No client may pick a backend or pose as the front hop, even while the filter is down.
-          # Envoy removes x-envoy-retry-on and its kin by itself.
-          early_header_mutation_extensions:
-          - name: envoy.http.early_header_mutation.header_mutation
-            typed_config:
-              "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
-              mutations:
-              - remove: x-tokenclock-backend
-          # Room for the headers that the two hops add to a client's or a backend's.
-          max_request_headers_kb: 96
-          common_http_protocol_options:
-            max_headers_count: 200
+            # Envoy's own words for a failed connection can hold the replica's address.
+            - filter:
+                response_flag_filter:
+                  flags: [UF]
+              body:
+                inline_string: "upstream connect error"
           access_log:
           # One line of JSON for each attempt, on standard output; `tokenclock report` reads them.
           # Other requests leave an empty line.
@@ -257,6 +315,44 @@ spec:
                 omit_empty_values: true
                 text_format_source:
                   inline_string: "backend %UPSTREAM_CLUSTER% failed: %RESPONSE_CODE_DETAILS%\n"
+          # Room for the headers that the two hops add to a client's or a backend's.
+          max_request_headers_kb: 96
+          common_http_protocol_options:
+            max_headers_count: 200
+  - applyTo: VIRTUAL_HOST
+    match:
+      context: GATEWAY
+    patch:
+      operation: MERGE
+      value:
+        # One large read on top of what the filter holds must not end in a 413 or a 500.
+        request_body_buffer_limit: 34603008
+        # Only Envoy needs this header.
+        request_headers_to_remove: [x-tokenclock-replica]
+  - applyTo: HTTP_ROUTE
+    match:
+      context: GATEWAY
+      routeConfiguration:
+        vhost:
+          route:
+            name: local
+    patch:
+      operation: INSERT_BEFORE
+      value:
+        # After a reload the filter may name a backend that is not here. No other may answer in its
+        # name, so the attempt fails, and the filter goes on to the next.
+        match:
+          prefix: /
+          headers:
+          - name: x-tokenclock-backend
+            present_match: true
+          - name: x-tokenclock-backend
+            string_match:
+              exact: local
+            invert_match: true
+        route:
+          cluster: tokenclock_unknown_backend
+          timeout: 0s
   - applyTo: CLUSTER
     match:
       context: GATEWAY
@@ -317,6 +413,16 @@ spec:
               idle_timeout: 4s
             explicit_http_config:
               http_protocol_options: {}
+  - applyTo: CLUSTER
+    match:
+      context: GATEWAY
+    patch:
+      operation: ADD
+      value:
+        # It has no hosts, on purpose.
+        name: tokenclock_unknown_backend
+        load_assignment:
+          cluster_name: tokenclock_unknown_backend
 ---
 # The gateway's port.
 apiVersion: networking.istio.io/v1
@@ -324,6 +430,10 @@ kind: Gateway
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   selector:
     tokenclock-gateway: tokenclock
@@ -345,6 +455,10 @@ kind: VirtualService
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   hosts: ["*"]
   gateways: [tokenclock]
@@ -392,6 +506,10 @@ kind: ServiceEntry
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   hosts: [tokenclock-hosted.internal]
   exportTo: ["."]
@@ -412,6 +530,10 @@ kind: DestinationRule
 metadata:
   name: tokenclock-hosted
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   host: tokenclock-hosted.internal
   workloadSelector:
@@ -432,6 +554,10 @@ kind: VirtualService
 metadata:
   name: tokenclock-front
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   hosts: [tokenclock.llm.svc.cluster.local]
   gateways: [mesh]
@@ -464,6 +590,10 @@ kind: DestinationRule
 metadata:
   name: tokenclock-front
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   host: tokenclock.llm.svc.cluster.local
   trafficPolicy:
@@ -489,6 +619,10 @@ kind: EnvoyFilter
 metadata:
   name: tokenclock-front-llm
   namespace: istio-system
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   configPatches:
   - applyTo: HTTP_ROUTE
@@ -508,6 +642,10 @@ kind: Deployment
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   # Each replica has its own slots and its own view of each backend's health.
   replicas: 1
@@ -523,12 +661,18 @@ spec:
         sidecar.istio.io/inject: "true"
       annotations:
         inject.istio.io/templates: gateway
+        # Open calls get their `total` when a listener changes or the pod ends. By default they get
+        # 45 s and 5 s. A pod with no connections left ends at once.
+        # Envoy tells the filter a cluster's size from the gauge membership_total, which Istio drops
+        # by default. The filter would then take a pool for one server.
+        proxy.istio.io/config: "{\"drainDuration\":\"310s\",\"terminationDrainDuration\":\"310s\",\"proxyMetadata\":{\"EXIT_ON_ZERO_ACTIVE_CONNECTIONS\":\"true\"},\"proxyStatsMatcher\":{\"inclusionSuffixes\":[\"membership_total\"]}}"
         # The filter's metric labels and buckets. A proxy reads these only when it starts.
         sidecar.istio.io/extraStatTags: "backend,rule,input_band,token_type,reason,mode,verdict,signal,state,kind"
         sidecar.istio.io/statsHistogramBuckets: "{\"wasmcustom.tokenclock_queue_wait_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_to_first_token_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.tokenclock_longest_gap_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_per_output_token_ms\":[5,10,15,20,30,40,50,75,100,150,200,300,500,1000,2500],\"wasmcustom.tokenclock_gap_cv_percent\":[5,10,20,30,40,50,60,80,100,150,200,300,500],\"wasmcustom.gen_ai_server_request_duration_ms\":[100,250,500,1000,2500,5000,10000,20000,40000,80000,160000,320000,900000,3600000],\"wasmcustom.gen_ai_client_token_usage\":[4,16,64,256,512,1024,2048,4096,8192,16384,32768,65536,131072,262144,1048576]}"
         # The filter logs each change of a backend's state at this level.
         sidecar.istio.io/componentLogLevel: "misc:error,wasm:info"
     spec:
+      terminationGracePeriodSeconds: 315
       containers:
       - name: istio-proxy
         image: auto
@@ -545,6 +689,10 @@ kind: Service
 metadata:
   name: tokenclock
   namespace: llm
+  labels:
+    tokenclock-gateway: tokenclock
+    tokenclock-namespace: llm
+    tokenclock-layout: two-hops-57fca6aa
 spec:
   selector:
     tokenclock-gateway: tokenclock

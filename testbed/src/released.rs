@@ -37,8 +37,7 @@ pub mod generate {
     impl Source {
         /// Reads the file, and warns of what the set-up cannot do.
         pub fn load(&self) -> Result<Deployment> {
-            crate::deploy::generate::Source { file: self.file.clone(), setup: self.setup.into() }
-                .load()
+            Deployment::load(&self.file).inspect(|deployment| deployment.warn(self.setup))
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tokenclock_core::config::Config;
+use tokenclock_core::names::root_id;
 
 use super::envoy::plugin_configuration;
 use crate::deploy::blanks;
@@ -82,7 +83,7 @@ fn in_manifests(resources: &[Value]) -> Result<Config> {
 }
 
 /// Each wasm plugin of a resource: the resource, the plugin, and the JSON that the plugin gets.
-fn plugins(resource: &Value) -> Vec<(&Value, &Value, Result<String>)> {
+fn plugins<'a>(resource: &'a Value) -> Vec<(&'a Value, &'a Value, Result<String>)> {
     let spec = &resource["spec"];
     let list = |key| spec[key].as_array().into_iter().flatten();
     let inline = |plugin, parent: &Value, key: &str| {
@@ -92,6 +93,13 @@ fn plugins(resource: &Value) -> Vec<(&Value, &Value, Result<String>)> {
         };
         (resource, plugin, json)
     };
+    let configured = |filter: &'a Value| {
+        let role = &filter["typed_config"]["config"]["root_id"];
+        if *role == root_id::WRITER || *role == root_id::HOLDER {
+            return None;
+        }
+        Some((resource, filter, plugin_configuration(filter)?))
+    };
     match resource["kind"].as_str().unwrap_or_default() {
         "WasmPlugin" => vec![inline(resource, spec, "pluginConfig")],
         "TrafficExtension" if spec["wasm"].is_object() => {
@@ -100,7 +108,14 @@ fn plugins(resource: &Value) -> Vec<(&Value, &Value, Result<String>)> {
         "EnvoyExtensionPolicy" => list("wasm").map(|wasm| inline(wasm, wasm, "config")).collect(),
         "EnvoyFilter" => list("configPatches")
             .map(|patch| &patch["patch"]["value"])
-            .filter_map(|filter| Some((resource, filter, plugin_configuration(filter)?)))
+            .filter_map(configured)
+            .collect(),
+        // The relay's filter is on a listener that a patch adds.
+        "EnvoyPatchPolicy" => list("jsonPatches")
+            .map(|patch| &patch["operation"]["value"]["filter_chains"][0]["filters"][0])
+            .filter_map(|manager| manager["typed_config"]["http_filters"].as_array())
+            .flatten()
+            .filter_map(configured)
             .collect(),
         _ => Vec::new(),
     }

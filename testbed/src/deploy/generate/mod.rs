@@ -5,10 +5,10 @@ mod gateway;
 mod istio;
 mod mesh;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::deploy::deployment::Deployment;
 use crate::deploy::envoy::Setup;
@@ -30,32 +30,12 @@ enum Target {
     EnvoyGateway(gateway::Args),
 }
 
-/// The arguments that every mesh takes.
-#[derive(clap::Args, Debug)]
-pub struct Source {
-    /// The backends and budgets, in JSON or YAML
-    pub file: PathBuf,
-    /// How the filter is installed
-    #[arg(long, value_enum, default_value = "two-hops")]
-    pub setup: Setup,
-}
-
-impl Source {
-    /// Reads the file, and warns of what the set-up cannot do.
-    pub fn load(&self) -> Result<Deployment> {
-        let deployment = Deployment::load(&self.file)?;
-        deployment.warn(self.setup);
-        Ok(deployment)
-    }
-
-    fn refuse_relay(&self, mesh: &str) -> Result<()> {
-        ensure!(
-            self.setup != Setup::Relay,
-            "the relay set-up cannot be generated for {mesh}. Choose another --setup, or run the \
-             relay as an Envoy of its own, from `tokenclock generate envoy --setup relay`"
-        );
-        Ok(())
-    }
+/// The file, and the set-up for it: the one that was chosen, else the relay if the file asks for
+/// what only that can do, else the mesh's `usual` one.
+fn load_for_mesh(file: &Path, chosen: Option<Setup>, usual: Setup) -> Result<(Deployment, Setup)> {
+    let deployment = Deployment::load(file)?;
+    let needed = (deployment.default_setup() == Setup::Relay).then_some(Setup::Relay);
+    Ok((deployment, chosen.or(needed).unwrap_or(usual)))
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

@@ -181,7 +181,7 @@ async fn no_shipped_file_gets_a_warning() -> Result<()> {
     }
     let output = finished(command.current_dir(ROOT)).await?;
     assert_eq!(String::from_utf8(output.stderr)?, "");
-    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 16);
+    assert_eq!(String::from_utf8(output.stdout)?.matches(" is valid.").count(), 18);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ mod generate;
 pub mod held_resets;
 mod https;
 pub mod pools;
-mod relay;
+pub mod relay;
 mod sdks;
 mod up;
 

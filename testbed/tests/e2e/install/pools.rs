@@ -243,22 +243,3 @@ async fn a_bad_pool_is_refused_with_its_cause() -> Result<()> {
     }
     Ok(())
 }
-
-#[tokio::test]
-async fn a_mesh_refuses_what_it_would_not_set_up() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let steered = json!({ "steer_replicas": true });
-    for (backend, routing, expected) in [
-        (json!({ "urls": ["http://a", "http://b"] }), json!({}), "backends.a.urls"),
-        (json!({ "url": "http://a", "resolve": "all" }), json!({}), "backends.a.resolve"),
-        (json!({ "url": "http://a" }), steered, "routing.steer_replicas"),
-    ] {
-        let file = json!({ "backends": { "a": backend }, "routing": routing });
-        std::fs::write(folder.path().join("file.json"), file.to_string())?;
-        for mesh in ["istio", "envoy-gateway"] {
-            let mut command = super::tokenclock(["generate", mesh, "file.json"]);
-            assert_refused(command.current_dir(&folder), &[expected]).await?;
-        }
-    }
-    Ok(())
-}

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use tokenclock::envoy::Envoy;
 
-use super::model::Manifests;
+use super::model::{Kubernetes, Manifests};
 use super::{assert_no_trap, assert_own_path_and_key, backends_file, istio, start};
 use crate::install::clients;
 use crate::support::*;
@@ -16,6 +16,7 @@ struct Mesh {
     b: Backend,
     sidecar: Envoy,
     gateways: Vec<Envoy>,
+    _kubernetes: Kubernetes,
     _seat: seats::Seat,
 }
 
@@ -23,15 +24,16 @@ impl Mesh {
     async fn start(replicas: usize) -> Result<Self> {
         let _seat = seats::one().await;
         let (a, b) = (Backend::start("a", healthy()).await?, Backend::start("b", healthy()).await?);
-        let manifests = Manifests::generate(&["istio"], &backends_file(&a, &b)).await?;
+        let manifests = Manifests::generate("istio", &backends_file(&a, &b)).await?;
+        let kubernetes = Kubernetes::new();
         let (mut gateways, mut ports) = (Vec::new(), Vec::new());
         for _ in 0..replicas {
-            let gateway = start(&istio::gateway(&manifests)).await?;
+            let gateway = start(&istio::gateway(&manifests, &kubernetes)).await?;
             ports.push(json!(url::Url::parse(gateway.url())?.port()));
             gateways.push(gateway);
         }
         let sidecar = start(&istio::sidecar(&manifests, &ports)).await?;
-        Ok(Self { a, b, sidecar, gateways, _seat })
+        Ok(Self { a, b, sidecar, gateways, _kubernetes: kubernetes, _seat })
     }
 
     async fn call(&self, call: &Call) -> Reply {

@@ -1,16 +1,22 @@
 //! The manifests for Istio and Envoy Gateway. No control plane runs here: stand-ins turn the
 //! generated manifests into Envoy's configuration, and each proxy is a real Envoy process.
 
+mod envoy_filter;
 mod failover;
+mod faults;
 mod gateway;
 mod istio;
+mod lifecycle;
 mod model;
+mod patch_policy;
+mod pools;
+mod relay;
 
 use anyhow::Result;
 use tokenclock::check::envoy::{Proxies, check};
 use tokenclock::envoy::{Envoy, Launch};
 
-use self::model::Manifests;
+use self::model::{Kubernetes, Manifests};
 use crate::install::{
     assert_refused as assert_command_refused, clients, estate, held_resets, printed, tokenclock,
 };
@@ -39,6 +45,13 @@ async fn start(bootstrap: &Value) -> Result<Envoy> {
     seats::in_turn(Envoy::start_raw(bootstrap, &launch)).await
 }
 
+/// One gateway pod, for the words after `generate`.
+async fn gateway_for(args: &str, file: &Value, kubernetes: &Kubernetes) -> Result<Envoy> {
+    let manifests = Manifests::generate(args, file).await?;
+    let control_plane = if args.starts_with("istio") { istio::gateway } else { gateway::proxy };
+    start(&control_plane(&manifests, kubernetes)).await
+}
+
 async fn assert_no_trap(proxies: &[&Envoy]) -> Result<()> {
     let mut dumps = Vec::<Value>::new();
     for envoy in proxies {
@@ -61,7 +74,7 @@ async fn the_shipped_manifests_are_current() -> Result<()> {
         assert!(printed(command.current_dir(SHIPPED)).await? == shipped, "run `make envoy-files`");
         checked += 1;
     }
-    assert_eq!(checked, 6);
+    assert_eq!(checked, 8);
     Ok(())
 }
 
@@ -76,8 +89,6 @@ async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
         ("istio --setup held", "b and c are one Service"),
         ("istio --traffic-extension", "--setup drop-in"),
         ("envoy-gateway --setup two-hops", "no front hop"),
-        ("envoy-gateway --setup relay", "relay set-up cannot be generated for Envoy Gateway"),
-        ("istio --setup relay", "relay set-up cannot be generated for Istio"),
         ("envoy-gateway", "by a host name"),
     ] {
         assert_command_refused(
@@ -90,9 +101,29 @@ async fn what_a_mesh_cannot_do_is_refused() -> Result<()> {
 }
 
 #[tokio::test]
+async fn what_envoy_gateway_cannot_take_is_refused() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let one = json!({"a": {"url": "http://a"}});
+    let sixteen =
+        Value::from_iter((0..16).map(|it| (format!("b{it}"), json!({"url": "http://a"}))));
+    for (backends, mesh, cause) in [
+        (&one, json!({"module": "https://example.com/filter.wasm"}), "needs an oci:// address"),
+        (&one, json!({"mutual_tls": true}), "mesh.mutual_tls"),
+        (&json!({"a": {"urls": ["http://a", "http://192.0.2.1"]}}), json!({}), "not both"),
+        (&sixteen, json!({}), "at most 15 backends"),
+    ] {
+        std::fs::write(&file, json!({"backends": backends, "mesh": mesh}).to_string())?;
+        let mut command = tokenclock(["generate", "envoy-gateway", "--setup", "relay"]);
+        assert_command_refused(command.arg(file.path()), &[cause]).await?;
+    }
+    Manifests::generate("envoy-gateway --setup held", &json!({"backends": sixteen})).await.map(drop)
+}
+
+#[tokio::test]
 async fn an_odd_buffer_limit_stays_within_envoy_gateways() -> Result<()> {
     let file = json!({"backends": {"a": {"url": "http://192.0.2.1"}}, "buffer_limit": "1500KB"});
-    let proxy = gateway::proxy(&Manifests::generate(&["envoy-gateway"], &file).await?);
+    let proxy =
+        gateway::proxy(&Manifests::generate("envoy-gateway", &file).await?, &Kubernetes::new());
     let report = check(&Proxies::from_values(&[&proxy])?, "tokenclock")?;
     assert!(report.passes(true), "{report}");
     Ok(())
@@ -102,7 +133,7 @@ async fn an_odd_buffer_limit_stays_within_envoy_gateways() -> Result<()> {
 async fn envoy_gateway_keeps_a_connection_to_an_http2_backend_open_for_its_other_calls()
 -> Result<()> {
     let file = json!({"backends": {"a": {"url": "http://192.0.2.1", "http2": true}}});
-    let manifests = Manifests::generate(&["envoy-gateway"], &file).await?;
+    let manifests = Manifests::generate("envoy-gateway", &file).await?;
     let policy = manifests.spec("BackendTrafficPolicy");
     assert_eq!(policy["http2"]["onInvalidMessage"], "TerminateStream");
     assert_eq!(policy["circuitBreaker"]["maxRequestsPerConnection"], 200);
@@ -110,12 +141,11 @@ async fn envoy_gateway_keeps_a_connection_to_an_http2_backend_open_for_its_other
 }
 
 /// What every set-up of one proxy must do.
-async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<()> {
+async fn one_hop(args: &str) -> Result<()> {
     let _seat = seats::one().await;
     let (a, b) = (Backend::start("a", healthy()).await?, Backend::start("b", healthy()).await?);
-    let manifests =
-        Manifests::generate(&Vec::from_iter(args.split(' ')), &backends_file(&a, &b)).await?;
-    let envoy = start(&control_plane(&manifests)).await?;
+    let kubernetes = Kubernetes::new();
+    let envoy = gateway_for(args, &backends_file(&a, &b), &kubernetes).await?;
     assert_no_trap(&[&envoy]).await?;
     clients::assert_websocket_passes(envoy.url(), &a).await?;
 
@@ -172,6 +202,7 @@ async fn one_hop(args: &str, control_plane: fn(&Manifests) -> Value) -> Result<(
     Ok(())
 }
 
+/// K1.
 #[track_caller]
 fn assert_own_path_and_key(b: &Backend) {
     let request = b.requests().pop().unwrap();
@@ -181,31 +212,31 @@ fn assert_own_path_and_key(b: &Backend) {
 
 #[tokio::test]
 async fn istio_wasm_plugin() -> Result<()> {
-    one_hop("istio --setup drop-in", istio::gateway).await
+    one_hop("istio --setup drop-in").await
 }
 
 #[tokio::test]
 async fn a_traffic_extension_stands_for_the_same_proxy_as_a_wasm_plugin() -> Result<()> {
     let file = json!({"backends": {"a": {"url": "http://192.0.2.1"}}, "mode": "observe"});
-    let plugin = Manifests::generate(&["istio", "--setup=drop-in"], &file).await?;
-    let extension =
-        Manifests::generate(&["istio", "--setup=drop-in", "--traffic-extension"], &file).await?;
+    let plugin = Manifests::generate("istio --setup=drop-in", &file).await?;
+    let extension = Manifests::generate("istio --setup=drop-in --traffic-extension", &file).await?;
     assert_eq!(extension.spec("TrafficExtension")["wasm"]["pluginConfig"]["mode"], "observe");
-    assert_eq!(istio::gateway(&plugin), istio::gateway(&extension));
+    let kubernetes = Kubernetes::new();
+    assert_eq!(istio::gateway(&plugin, &kubernetes), istio::gateway(&extension, &kubernetes));
     Ok(())
 }
 
 #[tokio::test]
 async fn istio_held() -> Result<()> {
-    one_hop("istio --setup held", istio::gateway).await
+    one_hop("istio --setup held").await
 }
 
 #[tokio::test]
 async fn envoy_gateway_extension_policy() -> Result<()> {
-    one_hop("envoy-gateway", gateway::proxy).await
+    one_hop("envoy-gateway").await
 }
 
 #[tokio::test]
 async fn envoy_gateway_held() -> Result<()> {
-    one_hop("envoy-gateway --setup held", gateway::proxy).await
+    one_hop("envoy-gateway --setup held").await
 }

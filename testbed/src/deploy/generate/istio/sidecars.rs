@@ -6,10 +6,10 @@ use serde_json::{Map, Value, json};
 use tokenclock_core::names::header;
 
 use super::PORT;
-use super::filter::ENVOY_FILTER;
+use super::patch::ENVOY_FILTER;
 use super::traffic::{DESTINATION_RULE, VIRTUAL_SERVICE};
 use crate::deploy::deployment::whole_number;
-use crate::deploy::envoy::{http2, routes};
+use crate::deploy::envoy::{document, http2, routes};
 use crate::deploy::generate::mesh::{Mesh, Service};
 
 /// Obsolete, so no backend sends it; a 5xx, so it is still a fair answer if no retry follows.
@@ -29,15 +29,23 @@ pub fn front_hop(mesh: &mut Mesh) -> Result<Vec<Value>> {
     );
     mesh.proxy.config["retry"]["mark_status"] = json!(mark);
 
-    let settings = &mesh.settings;
-    let host =
-        Service { name: settings.name.clone(), namespace: settings.namespace.clone() }.host();
-    let name = format!("{}-front", settings.name);
+    let (name, host) = name_and_host(mesh);
     Ok(vec![
         route(mesh, &name, &host),
         affinity(mesh, &name, &host),
         body_limit(mesh, &name, &host),
     ])
+}
+
+/// Istio does not use mutual TLS to a gateway by itself. [`front_hop`] includes this.
+pub fn mutual_tls(mesh: &Mesh) -> Value {
+    let (name, host) = name_and_host(mesh);
+    destination_rule(mesh, &name, &host, json!({}))
+}
+
+fn name_and_host(mesh: &Mesh) -> (String, String) {
+    let (name, namespace) = (mesh.settings.name.clone(), mesh.settings.namespace.clone());
+    (format!("{name}-front"), Service { name, namespace }.host())
 }
 
 fn route(mesh: &Mesh, name: &str, host: &str) -> Value {
@@ -65,7 +73,6 @@ fn route(mesh: &Mesh, name: &str, host: &str) -> Value {
 
 fn affinity(mesh: &Mesh, name: &str, host: &str) -> Value {
     let policy = json!({
-        "tls": { "mode": "ISTIO_MUTUAL", "sni": host },
         "#": "Only the replica that saw an attempt fail knows which backend not to try again.",
         "loadBalancer": { "consistentHash": { "httpHeaderName": "x-request-id" } },
         "connectionPool": { "http": {
@@ -76,6 +83,12 @@ fn affinity(mesh: &Mesh, name: &str, host: &str) -> Value {
             "maxRequestsPerConnection": http2::MAX_REQUESTS,
         } },
     });
+    destination_rule(mesh, name, host, policy)
+}
+
+fn destination_rule(mesh: &Mesh, name: &str, host: &str, more: Value) -> Value {
+    let mut policy = json!({ "tls": { "mode": "ISTIO_MUTUAL", "sni": host } });
+    document::extend(&mut policy, more);
     let spec = json!({ "host": host, "trafficPolicy": policy });
     mesh.resource(DESTINATION_RULE, name, "How sidecars reach the gateway.", spec)
 }

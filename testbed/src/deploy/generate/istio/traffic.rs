@@ -6,15 +6,15 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
-use super::{PORT, labels};
-use crate::deploy::envoy::Setup;
-use crate::deploy::generate::mesh::{Mesh, Upstream, present};
+use super::PORT;
+use crate::deploy::envoy::{Address, Setup};
+use crate::deploy::generate::mesh::{Mesh, Upstream, full_host, present};
 
 pub const VIRTUAL_SERVICE: &str = "networking.istio.io/v1 VirtualService";
 pub const DESTINATION_RULE: &str = "networking.istio.io/v1 DestinationRule";
 
 /// What Istio tells other proxies about the caller. A hosted backend has no need to know.
-const MESH_HEADERS: [&str; 3] =
+pub const MESH_HEADERS: [&str; 3] =
     ["x-envoy-peer-metadata", "x-envoy-peer-metadata-id", "x-forwarded-client-cert"];
 
 pub fn resources(mesh: &Mesh) -> Result<Vec<Value>> {
@@ -58,16 +58,19 @@ fn port(upstream: &Upstream) -> u16 {
 
 fn gateway(mesh: &Mesh) -> Value {
     let port = |protocol| json!({ "number": PORT, "name": "llm", "protocol": protocol });
+    let mutual = |why| json!({ "port": port("HTTPS"), "hosts": ["*"], "#": why, "tls": { "mode": "ISTIO_MUTUAL" } });
     let server = match mesh.proxy.setup {
-        Setup::TwoHops => json!({
-            "port": port("HTTPS"),
+        Setup::TwoHops => mutual(
+            "The filter trusts the headers that a sidecar stamps, so only sidecars may connect.",
+        ),
+        _ if mesh.settings.mutual_tls => mutual("Only sidecars may connect."),
+        _ => json!({
+            "#": "Plain HTTP, whatever a PeerAuthentication says. `mesh.mutual_tls` changes that.",
+            "port": port("HTTP"),
             "hosts": ["*"],
-            "#": "The filter trusts the headers that a sidecar stamps, so only sidecars may connect.",
-            "tls": { "mode": "ISTIO_MUTUAL" },
         }),
-        _ => json!({ "port": port("HTTP"), "hosts": ["*"] }),
     };
-    let spec = json!({ "selector": labels(mesh), "servers": [server] });
+    let spec = json!({ "selector": mesh.labels(), "servers": [server] });
     mesh.resource(
         "networking.istio.io/v1 Gateway",
         &mesh.settings.name,
@@ -80,8 +83,13 @@ fn routes(mesh: &Mesh) -> Value {
     let name = &mesh.settings.name;
     let routes: Vec<_> = mesh.upstreams.iter().map(|upstream| route(mesh, upstream)).collect();
     let spec = json!({ "hosts": ["*"], "gateways": [name], "exportTo": ["."], "http": routes });
-    let comment = "The filter names its choice in a header. The last route also serves what it does \
-                   not route. Leave timeouts off: the filter has the deadlines.";
+    let comment = if mesh.is_relay() {
+        "This makes Istio give the gateway the backends' clusters. The routes that calls take are in \
+         the EnvoyFilter, so a change here has no effect on them."
+    } else {
+        "The filter names its choice in a header. The last route also serves what it does not route. \
+         Leave timeouts off: the filter has the deadlines."
+    };
     mesh.resource(VIRTUAL_SERVICE, name, comment, spec)
 }
 
@@ -93,26 +101,32 @@ fn route(mesh: &Mesh, upstream: &Upstream) -> Value {
         remove.extend(MESH_HEADERS);
     }
     let request = present(json!({ "set": (!set.is_empty()).then_some(set), "remove": remove }));
-    let rewrite = json!({ "authority": upstream.address.authority, "uri": upstream.path_prefix() });
+    // Listed replicas each get their own name, by a patch.
+    let authority = upstream.backend.urls.is_none().then_some(&upstream.address.authority);
+    let rewrite = present(json!({ "authority": authority, "uri": upstream.path_prefix() }));
     present(json!({
         "name": name,
         "match": [present(json!({ "uri": { "prefix": "/" }, "headers": chosen }))],
         "route": [{ "destination": { "host": host(upstream), "port": { "number": port(upstream) } } }],
-        "rewrite": present(rewrite),
+        "rewrite": (rewrite != json!({})).then_some(rewrite),
         "headers": (request != json!({})).then(|| json!({ "request": request })),
         "retries": (mesh.proxy.setup == Setup::TwoHops).then(|| json!({ "attempts": 0 })),
     }))
 }
 
 fn service_entry(mesh: &Mesh, upstream: &Upstream) -> Value {
-    let address = &upstream.address;
+    let endpoint = |address: &Address| {
+        let host = full_host(address, &mesh.settings.namespace);
+        json!({ "address": host, "ports": { "http": address.port } })
+    };
+    let is_static = upstream.replicas.iter().all(|address| address.is_ip);
     let spec = json!({
         "hosts": [host(upstream)],
         "exportTo": ["."],
         "location": "MESH_EXTERNAL",
-        "resolution": if address.is_ip { "STATIC" } else { "DNS" },
+        "resolution": if is_static { "STATIC" } else { "DNS" },
         "ports": [{ "number": PORT, "name": "http", "protocol": "HTTP" }],
-        "endpoints": [{ "address": address.host, "ports": { "http": address.port } }],
+        "endpoints": upstream.replicas.iter().map(endpoint).collect::<Value>(),
     });
     let comment = format!("Where backend {} is.", upstream.backend.name);
     mesh.resource("networking.istio.io/v1 ServiceEntry", &upstream.id, &comment, spec)
@@ -129,7 +143,7 @@ fn destination_rule(mesh: &Mesh, upstream: &Upstream) -> Value {
     }));
     let spec = json!({
         "host": host(upstream),
-        "workloadSelector": { "matchLabels": labels(mesh) },
+        "workloadSelector": { "matchLabels": mesh.labels() },
         "trafficPolicy": present(json!({
             "tls": address.tls.then_some(tls),
             "connectionPool": backend.http2.then(|| json!({ "http": { "h2UpgradePolicy": "UPGRADE" } })),
