@@ -9,6 +9,7 @@ OWN_TYPESCRIPT := examples/clients/chat.mts testbed/tools/validate-manifests.mts
 MANIFESTS := $(wildcard envoy/mesh/istio-*.yaml envoy/mesh/envoy-gateway-*.yaml)
 # The projects' published CRDs; see mk/apply-manifests.sh.
 CRDS ?= ../shared/crds
+MORE_MANIFESTS := $(TARGET_DIR)/manifests
 E2E := cargo test --locked --workspace --test e2e --
 
 LINT_TARGETS += lint-typescript
@@ -59,5 +60,11 @@ test-manifests-istio: ## The same against Istio 1.31's, which have TrafficExtens
 	$(ISTIO_MODELS)/bin/pip install --quiet cloudcoil-models-istio==1.31.0.1 'pydantic>=2.12'
 	$(ISTIO_MODELS)/bin/python testbed/tools/validate_istio.py $(filter envoy/mesh/istio-%,$(MANIFESTS))
 
-test-manifests-server: ## Apply envoy/mesh/ to a real kube-apiserver that has the CRDs of the folder CRDS
-	mk/apply-manifests.sh $(CRDS) $(MANIFESTS)
+# With them go the manifests for a file that has the keys which envoy/mesh/backends.yaml leaves out.
+test-manifests-server: testbed ## Apply the mesh manifests to a real kube-apiserver, with the CRDs in the folder CRDS
+	@mkdir -p $(MORE_MANIFESTS)
+	for case in {istio,envoy-gateway}:{drop-in,held,relay} istio:two-hops; do \
+		$(TOKENCLOCK) generate $${case%:*} --setup $${case#*:} testbed/tools/more-keys.yaml \
+			> $(MORE_MANIFESTS)/$${case/:/-}.yaml; \
+	done
+	mk/apply-manifests.sh $(CRDS) $(MANIFESTS) $(MORE_MANIFESTS)/*.yaml

@@ -1,7 +1,7 @@
 # tokenclock in the drop-in set-up, for Envoy Gateway 1.7 or later.
 # Written by `tokenclock generate envoy-gateway --setup drop-in`.
 # After applying this, remove what an earlier set-up or backend has left:
-#   kubectl delete envoy-gateway,gateway-api -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=drop-in-357e0537'
+#   kubectl delete envoy-gateway,envoyextensionpolicies,gateway-api -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=drop-in-357e0537'
 ---
 # The filter. To put it on a Gateway that you already have, change `targetRefs` here and in the
 # ClientTrafficPolicy.

@@ -1,7 +1,7 @@
 # tokenclock in the relay set-up, for Envoy Gateway 1.7 or later, on a Kubernetes with image volumes.
 # Written by `tokenclock generate envoy-gateway --setup relay`.
 # After applying this, remove what an earlier set-up or backend has left:
-#   kubectl delete envoy-gateway,gateway-api -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=relay-5cc6ff7d'
+#   kubectl delete envoy-gateway,envoyextensionpolicies,gateway-api -A -l 'tokenclock-gateway=tokenclock,tokenclock-namespace=llm,tokenclock-layout!=relay-5cc6ff7d'
 ---
 # What the filter needs on the Gateway's listener and routes. Patch policies need
 # extensionApis.enableEnvoyPatchPolicy in Envoy Gateway's own configuration.
@@ -338,6 +338,60 @@ spec:
     name: tokenclock
   type: JSONPatch
   jsonPatches:
+  - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
+    name: tokenclock_unknown_backend
+    operation:
+      op: add
+      path: ""
+      value:
+        # It has no hosts, on purpose.
+        name: tokenclock_unknown_backend
+        load_assignment:
+          cluster_name: tokenclock_unknown_backend
+  - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
+    name: tokenclock_inner
+    operation:
+      op: add
+      path: ""
+      value:
+        name: tokenclock_inner
+        load_assignment:
+          cluster_name: tokenclock_inner
+          endpoints:
+          - lb_endpoints:
+            - endpoint:
+                address:
+                  envoy_internal_address:
+                    server_listener_name: tokenclock_inner
+        # Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.
+        circuit_breakers:
+          thresholds:
+          - max_connections: 1000000
+            max_pending_requests: 1000000
+            max_requests: 1000000
+            max_retries: 1000000
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            # HTTP/2 needs less memory here than HTTP/1.1.
+            common_http_protocol_options:
+              # After 250 early resets an Envoy at the other end takes a connection for an attack
+              # and closes it with all its streams. Clients that give up must not cause that.
+              max_requests_per_connection: 200
+              # Room for the headers that the two hops add to a client's or a backend's.
+              max_headers_count: 200
+              max_response_headers_kb: 96
+              # A pod that ends waits until it has no connections, and these count too.
+              idle_timeout: 10s
+            explicit_http_config:
+              http2_protocol_options:
+                initial_stream_window_size: 1048576
+                initial_connection_window_size: 2147483647
+                # Calls share a connection. Without this, one invalid request or reply closes it and
+                # cuts them all.
+                override_stream_error_on_invalid_http_message: true
+                # A WebSocket crosses HTTP/2 as a CONNECT.
+                allow_connect: true
   - type: type.googleapis.com/envoy.config.listener.v3.Listener
     name: tokenclock_inner
     operation:
@@ -655,60 +709,6 @@ spec:
                 max_headers_count: 200
               # An invalid request must fail alone here, whatever becomes of the HTTP/2 options.
               stream_error_on_invalid_http_message: true
-  - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
-    name: tokenclock_unknown_backend
-    operation:
-      op: add
-      path: ""
-      value:
-        # It has no hosts, on purpose.
-        name: tokenclock_unknown_backend
-        load_assignment:
-          cluster_name: tokenclock_unknown_backend
-  - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
-    name: tokenclock_inner
-    operation:
-      op: add
-      path: ""
-      value:
-        name: tokenclock_inner
-        load_assignment:
-          cluster_name: tokenclock_inner
-          endpoints:
-          - lb_endpoints:
-            - endpoint:
-                address:
-                  envoy_internal_address:
-                    server_listener_name: tokenclock_inner
-        # Envoy's defaults stop at 1,024 streams and 3 retries. The filter has the limits.
-        circuit_breakers:
-          thresholds:
-          - max_connections: 1000000
-            max_pending_requests: 1000000
-            max_requests: 1000000
-            max_retries: 1000000
-        typed_extension_protocol_options:
-          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
-            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-            # HTTP/2 needs less memory here than HTTP/1.1.
-            common_http_protocol_options:
-              # After 250 early resets an Envoy at the other end takes a connection for an attack
-              # and closes it with all its streams. Clients that give up must not cause that.
-              max_requests_per_connection: 200
-              # Room for the headers that the two hops add to a client's or a backend's.
-              max_headers_count: 200
-              max_response_headers_kb: 96
-              # A pod that ends waits until it has no connections, and these count too.
-              idle_timeout: 10s
-            explicit_http_config:
-              http2_protocol_options:
-                initial_stream_window_size: 1048576
-                initial_connection_window_size: 2147483647
-                # Calls share a connection. Without this, one invalid request or reply closes it and
-                # cuts them all.
-                override_stream_error_on_invalid_http_message: true
-                # A WebSocket crosses HTTP/2 as a CONNECT.
-                allow_connect: true
   - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
     name: httproute/llm/tokenclock/rule/0
     operation:
@@ -1038,6 +1038,10 @@ spec:
           regex: "(state=\\.=(.*?);\\.;)"
         - tag_name: kind
           regex: "(kind=\\.=(.*?);\\.;)"
+        - tag_name: result
+          regex: "(result=\\.=(.*?);\\.;)"
+        - tag_name: tier
+          regex: "(tier=\\.=(.*?);\\.;)"
         # Envoy's default buckets are too coarse for token gaps, and do not suit counts.
         histogram_bucket_settings:
         - match:

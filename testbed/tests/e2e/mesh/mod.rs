@@ -11,6 +11,7 @@ mod model;
 mod patch_policy;
 mod pools;
 mod relay;
+mod spans;
 
 use anyhow::Result;
 use tokenclock::check::envoy::{Proxies, check};

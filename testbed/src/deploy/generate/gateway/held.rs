@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
 use super::patch::{
-    CLUSTER_TYPE, MANAGER, Patches, VIRTUAL_HOST, before_router, operation, route_named, set_keys,
+    MANAGER, Patches, VIRTUAL_HOST, before_router, operation, route_named, set_keys,
 };
 use super::routes;
 use crate::deploy::envoy::bootstrap::FILTER;
@@ -15,8 +15,8 @@ pub fn patches(mesh: &Mesh, plain: &Plain) -> Patches {
     let plugin = format!(
         "{MANAGER}.http_filters[?(@.typed_config.config.name == '{FILTER}')].typed_config.config"
     );
-    let mut patches = Patches::default();
-    patches.listener = set_keys(&plugin, &json!({ "allow_on_headers_stop_iteration": true }));
+    let mut patches = Patches::new(mesh, plain);
+    patches.listener.extend(set_keys(&plugin, &json!({ "allow_on_headers_stop_iteration": true })));
     patches
         .listener
         .extend(set_keys(MANAGER, &json!({ "local_reply_config": local_replies(mesh) })));
@@ -34,9 +34,6 @@ pub fn patches(mesh: &Mesh, plain: &Plain) -> Patches {
     }
     patches.routes = set_keys(VIRTUAL_HOST, &plain.route_defaults());
     patches.routes.extend(unreachable_backends(mesh, plain));
-    for cluster in plain.own_clusters(mesh) {
-        patches.add_resource(CLUSTER_TYPE, cluster);
-    }
     patches
 }
 

@@ -21,7 +21,8 @@ const PORT: u16 = 80;
 const GATEWAY: Target = Target {
     command: "envoy-gateway",
     needs: "Envoy Gateway 1.7 or later",
-    categories: "envoy-gateway,gateway-api",
+    // The extension policy is in no category.
+    categories: "envoy-gateway,envoyextensionpolicies,gateway-api",
 };
 const WITH_IMAGE_VOLUMES: Target =
     Target { needs: "Envoy Gateway 1.7 or later, on a Kubernetes with image volumes", ..GATEWAY };
@@ -55,6 +56,10 @@ pub fn run(args: &Args) -> Result<String> {
          oci:// address. Give one, or choose another --setup"
     );
     mesh.warnings.extend(backends::warnings(&mesh));
+    if setup == Setup::DropIn && mesh.proxy.tracing.is_some() {
+        let patched = "it takes a patch, which only --setup held and relay have";
+        mesh.warnings.push(format!("proxy.tracing sets up no tracer here: {patched}"));
+    }
     mesh.warn();
     mesh.name_default_cluster(routes::cluster_name);
     mesh.proxy.module = Some(pods::module_path());

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{LISTENER, PORT, gateway_ref, own};
 use crate::deploy::envoy::document::extend;
-use crate::deploy::generate::mesh::{Mesh, present};
+use crate::deploy::generate::mesh::{Mesh, Plain, present};
 
 /// JSONPaths, in the Gateway's listener and in its route table.
 pub const MANAGER: &str = "$.default_filter_chain.filters\
@@ -15,7 +15,6 @@ pub const CLUSTER_TYPE: &str = "cluster.v3.Cluster";
 pub const LISTENER_TYPE: &str = "listener.v3.Listener";
 const TABLE_TYPE: &str = "route.v3.RouteConfiguration";
 
-#[derive(Default)]
 pub struct Patches {
     /// Operations on the Gateway's listener.
     pub listener: Vec<Value>,
@@ -26,6 +25,17 @@ pub struct Patches {
 }
 
 impl Patches {
+    /// What every patched set-up has: our own clusters, and the tracer if the file asks for one.
+    pub fn new(mesh: &Mesh, plain: &Plain) -> Self {
+        let tracing = present(json!({ "tracing": plain.front_tracing() }));
+        let mut patches =
+            Self { listener: set_keys(MANAGER, &tracing), routes: Vec::new(), others: Vec::new() };
+        for cluster in plain.own_clusters(mesh) {
+            patches.add_resource(CLUSTER_TYPE, cluster);
+        }
+        patches
+    }
+
     /// A patch must name its resource, and the listener and the table have other names with the
     /// runtime flag XDSNameSchemeV2. So each scheme gets a policy, whose status shows if it applied.
     pub fn into_policies(self, mesh: &Mesh) -> Vec<Value> {

@@ -50,7 +50,7 @@ fn as_match(route: &Value) -> Value {
 }
 
 pub fn patches(mesh: &Mesh, plain: &Plain) -> Patches {
-    let mut patches = Patches::default();
+    let mut patches = Patches::new(mesh, plain);
     patches.listener.push(before_router(relay::writer(&mesh.proxy)));
     patches.routes = set_keys(VIRTUAL_HOST, &json!({ "include_request_attempt_count": true }));
     for (index, mut route) in front_routes(mesh).into_iter().enumerate() {
@@ -62,9 +62,6 @@ pub fn patches(mesh: &Mesh, plain: &Plain) -> Patches {
 
     let inner = plain.inner_listener(mesh, |upstream, route| in_mesh(mesh, upstream, route));
     patches.add_resource(LISTENER_TYPE, inner);
-    for cluster in plain.own_clusters(mesh) {
-        patches.add_resource(CLUSTER_TYPE, cluster);
-    }
     patches.others.extend(mesh.upstreams.iter().filter_map(|it| removed_headers(mesh, it)));
     patches
 }

@@ -20,6 +20,7 @@ use crate::deploy::envoy::Setup;
 const PORT: u16 = 80;
 const ISTIO: Target =
     Target { command: "istio", needs: "Istio 1.28 or later", categories: "istio-io" };
+const WITH_SPANS: Target = Target { needs: "Istio 1.29 or later", ..ISTIO };
 const WITH_TRAFFIC_EXTENSION: Target =
     Target { command: "istio --traffic-extension", needs: "Istio 1.30 or later", ..ISTIO };
 
@@ -61,6 +62,10 @@ pub fn run(args: &Args) -> Result<String> {
     resources.extend(traffic::resources(&mesh)?);
     resources.extend(in_sidecars);
     resources.extend([pods::deployment(&mesh), pods::service(&mesh)]);
-    let target = if args.traffic_extension { WITH_TRAFFIC_EXTENSION } else { ISTIO };
+    let target = match mesh.proxy.tracing {
+        _ if args.traffic_extension => WITH_TRAFFIC_EXTENSION,
+        Some(_) => WITH_SPANS,
+        None => ISTIO,
+    };
     Ok(mesh.to_yaml(&target, resources))
 }

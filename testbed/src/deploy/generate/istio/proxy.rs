@@ -35,6 +35,7 @@ fn manager(mesh: &Mesh, plain: &Plain) -> Value {
     extend(&mut fields, listeners::prompt_close());
     extend(&mut fields, listeners::http1_clients());
     extend(&mut fields, listeners::strip_headers(&mesh.reserved_headers()));
+    extend(&mut fields, json!({ "tracing": plain.front_tracing() }));
     if !mesh.is_relay() {
         for key in ["local_reply_config", "access_log"] {
             extend(&mut fields, json!({ key: plain.guarded_manager()[key] }));

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{Mesh, Upstream};
 use crate::deploy::envoy::bootstrap::{self, FRONT, INNER, UNKNOWN};
 use crate::deploy::envoy::document::extend;
+use crate::deploy::envoy::tracing::COLLECTOR;
 
 const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
 const ROUTES: &str = "/route_config/virtual_hosts/0/routes";
@@ -27,7 +28,13 @@ impl Plain {
         listener.and_then(|it| it.pointer(MANAGER)).unwrap_or(&Value::Null)
     }
 
-    /// Its HTTP filters, but for the router.
+    /// The `tracing` of the listener that clients connect to; `null` if the file asks for none.
+    pub fn front_tracing(&self) -> &Value {
+        let manager = self.find("listeners", FRONT).and_then(|it| it.pointer(MANAGER));
+        manager.map_or(&Value::Null, |manager| &manager["tracing"])
+    }
+
+    /// The HTTP filters of the [guarded manager](Self::guarded_manager), but for the router.
     pub fn guarded_filters(&self) -> &[Value] {
         let filters = self.guarded_manager()["http_filters"].as_array();
         filters.and_then(|all| all.split_last()).map_or(&[], |(_, others)| others)
@@ -53,9 +60,11 @@ impl Plain {
         found.cloned().unwrap_or_default()
     }
 
-    /// The clusters that lead to no backend: the one with no hosts, and the relay's inner one.
+    /// The clusters that lead to no backend: the one with no hosts, the collector's, and the relay's
+    /// inner one.
     pub fn own_clusters(&self, mesh: &Mesh) -> Vec<Value> {
-        let mut clusters = Vec::from_iter(self.find("clusters", UNKNOWN).cloned());
+        let named = [UNKNOWN, COLLECTOR].into_iter().filter_map(|it| self.find("clusters", it));
+        let mut clusters: Vec<_> = named.cloned().collect();
         if let Some(inner) = self.find("clusters", INNER).filter(|_| mesh.is_relay()) {
             let mut inner = inner.clone();
             let options = "/typed_extension_protocol_options\
