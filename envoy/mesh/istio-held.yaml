@@ -680,10 +680,10 @@ spec:
       annotations:
         inject.istio.io/templates: gateway
         # Open calls get their `total` when a listener changes or the pod ends. By default they get
-        # 45 s and 5 s. A pod with no connections left ends at once.
+        # 45 s and 5 s. A pod ends sooner once downstream_cx_active is zero.
         # Envoy tells the filter a cluster's size from the gauge membership_total, which Istio drops
         # by default. The filter would then take a pool for one server.
-        proxy.istio.io/config: "{\"drainDuration\":\"310s\",\"terminationDrainDuration\":\"310s\",\"proxyMetadata\":{\"EXIT_ON_ZERO_ACTIVE_CONNECTIONS\":\"true\"},\"proxyStatsMatcher\":{\"inclusionSuffixes\":[\"membership_total\"]}}"
+        proxy.istio.io/config: "{\"drainDuration\":\"310s\",\"terminationDrainDuration\":\"310s\",\"proxyMetadata\":{\"EXIT_ON_ZERO_ACTIVE_CONNECTIONS\":\"true\"},\"proxyStatsMatcher\":{\"inclusionSuffixes\":[\"downstream_cx_active\",\"membership_total\"]}}"
         # The filter's metric labels and buckets. A proxy reads these only when it starts.
         sidecar.istio.io/extraStatTags: "backend,rule,input_band,token_type,reason,mode,verdict,signal,state,kind,result,tier"
         sidecar.istio.io/statsHistogramBuckets: "{\"wasmcustom.tokenclock_queue_wait_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_to_first_token_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.tokenclock_longest_gap_ms\":[5,25,50,100,250,500,1000,2000,3000,5000,10000,20000,30000,60000,120000,300000],\"wasmcustom.gen_ai_server_time_per_output_token_ms\":[5,10,15,20,30,40,50,75,100,150,200,300,500,1000,2500],\"wasmcustom.tokenclock_gap_cv_percent\":[5,10,20,30,40,50,60,80,100,150,200,300,500],\"wasmcustom.gen_ai_server_request_duration_ms\":[100,250,500,1000,2500,5000,10000,20000,40000,80000,160000,320000,900000,3600000],\"wasmcustom.gen_ai_client_token_usage\":[4,16,64,256,512,1024,2048,4096,8192,16384,32768,65536,131072,262144,1048576]}"

@@ -33,6 +33,8 @@ async fn drain_and_grace_periods_follow_the_longest_total() -> Result<()> {
 
         let manifests = Manifests::generate("envoy-gateway", &file).await?;
         assert_eq!(manifests.spec("EnvoyProxy")["shutdown"]["drainTimeout"], in_envoy_gateway);
+        let idle = &manifests.spec("ClientTrafficPolicy")["timeout"]["http"]["streamIdleTimeout"];
+        assert_eq!(idle, if seconds > 3600 { "31h" } else { "3660s" });
     }
     Ok(())
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use tokenclock::envoy::Envoy;
 
 use super::model::{Kubernetes, Manifests, text};
 use super::{assert_no_trap, gateway_for, istio, start};
@@ -93,7 +92,7 @@ async fn a_sidecars_retry_goes_to_a_sibling() -> Result<()> {
     let manifests = Manifests::generate("istio", &file(json!({"url": "http://vllm:8000"}))).await?;
     let gateway = start(&istio::gateway(&manifests, &kubernetes)).await?;
     let port = json!(url::Url::parse(gateway.url())?.port());
-    let sidecar: Envoy = start(&istio::sidecar(&manifests, &[port])).await?;
+    let sidecar = start(&istio::sidecar(&manifests, &[port])).await?;
     assert_no_trap(&[&gateway, &sidecar]).await?;
     assert_steers(sidecar.url(), &pods).await?;
 

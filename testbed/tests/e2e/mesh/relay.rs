@@ -1,6 +1,7 @@
 //! The relay, with both hops in the gateway's Envoy.
 
 use anyhow::Result;
+use tokenclock::envoy::{Envoy, Launch};
 
 use super::model::{Kubernetes, Manifests, SecurityPolicy, items, manager_of, text};
 use super::{assert_no_trap, assert_own_path_and_key, backends_file, gateway_for, istio};
@@ -119,5 +120,38 @@ async fn istio_names_a_backends_protocol_only_after_the_filter_has_chosen_it() -
         names.retain(|name| ["tokenclock", "istio.alpn"].contains(name));
         assert_eq!(names, ["tokenclock", "istio.alpn"], "{setup}");
     }
+    Ok(())
+}
+
+/// K3. When the pod ends, Istio's agent asks Envoy for a graceful drain.
+#[tokio::test]
+async fn an_answer_is_still_continued_while_istios_gateway_drains() -> Result<()> {
+    let _seat = seats::one().await;
+    let hangs = Script::new().role().text("One").text(" two").hang();
+    let (a, b) = (Backend::start("a", hangs).await?, Backend::start("b", the_rest()).await?);
+    let kubernetes = Kubernetes::new().with_service("vllm", std::slice::from_ref(&a));
+    let mut file = file(&a, &b);
+    file["deadlines"]["stall"] = json!("4s");
+    let manifests = Manifests::generate("istio", &file).await?;
+    let annotations = &manifests.spec("Deployment")["template"]["metadata"]["annotations"];
+    let config: Value = serde_json::from_str(text(&annotations["proxy.istio.io/config"]))?;
+    let seconds = text(&config["drainDuration"]).trim_end_matches('s');
+    let args = ["--drain-strategy", "immediate", "--drain-time-s", seconds];
+    let launch = Launch { args: args.map(Into::into).into(), ..Launch::default() };
+    let bootstrap = istio::gateway(&manifests, &kubernetes);
+    let envoy = seats::in_turn(Envoy::start_raw(&bootstrap, &launch)).await?;
+
+    let admin = tokenclock::http::loopback_builder().build()?;
+    let drain_before_the_stall = async {
+        wait_for_in_flight(&a, 1).await;
+        let drain = admin.post(format!("{}/drain_listeners?graceful", envoy.admin_url()));
+        drain.send().await?.error_for_status()?;
+        assert_eq!(b.counts().requests, 0);
+        anyhow::Ok(())
+    };
+    let (client, call) = (Client::loopback()?, Call::chat());
+    let (reply, drained) = tokio::join!(client.send(envoy.url(), &call), drain_before_the_stall);
+    drained?;
+    assert!(reply.is_complete() && content(&reply) == WHOLE, "{reply:?}");
     Ok(())
 }

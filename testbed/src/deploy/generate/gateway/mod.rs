@@ -103,3 +103,12 @@ fn gateway(mesh: &Mesh) -> Value {
     let comment = "Whoever reaches this can spend the backends' keys: add a SecurityPolicy.";
     mesh.resource("gateway.networking.k8s.io/v1 Gateway", name, comment, spec)
 }
+
+/// The Gateway API allows five digits for each unit.
+fn duration(seconds: u64) -> String {
+    const MOST: u64 = 99_999;
+    match seconds {
+        0..=MOST => format!("{seconds}s"),
+        _ => format!("{}h", seconds.div_ceil(3600).min(MOST)),
+    }
+}

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{own, steers_unpatched};
+use super::{duration, own, steers_unpatched};
 use crate::deploy::envoy::document::{self, extend};
 use crate::deploy::envoy::{listeners, metrics, steering};
 use crate::deploy::generate::mesh::{Mesh, Plain, present};
@@ -95,14 +95,5 @@ fn pinned_image(mesh: &Mesh) -> String {
     match &mesh.settings.sha256 {
         Some(digest) => format!("{}@sha256:{digest}", image.split('@').next().unwrap_or(image)),
         None => image.into(),
-    }
-}
-
-/// The Gateway API allows five digits for each unit.
-fn duration(seconds: u64) -> String {
-    const MOST: u64 = 99_999;
-    match seconds {
-        0..=MOST => format!("{seconds}s"),
-        _ => format!("{}h", seconds.div_ceil(3600).min(MOST)),
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokenclock_core::names::header;
 
-use super::{backends, gateway_ref, own, steers_unpatched};
+use super::{backends, duration, gateway_ref, own, steers_unpatched};
 use crate::deploy::envoy::bootstrap::FILTER;
 use crate::deploy::envoy::{OnFailure, clusters, document, http2, listeners};
 use crate::deploy::generate::mesh::{Mesh, present};
@@ -41,6 +41,7 @@ pub fn extension(mesh: &Mesh) -> Value {
 pub fn client_limits(mesh: &Mesh) -> Value {
     // Never below the filter's limit, nor below HTTP/2's smallest window.
     let limit = format!("{}Ki", mesh.listener_limit().div_ceil(1 << 10).max(64));
+    let idle = humantime::parse_duration(&listeners::idle_timeout(&mesh.proxy));
     let mut settings = json!({
         "connection": { "bufferLimit": limit },
         "http2": {
@@ -51,7 +52,7 @@ pub fn client_limits(mesh: &Mesh) -> Value {
             "onInvalidMessage": FAIL_ALONE,
         },
         "# idle": "The default of 5 minutes would cut a call before its deadline.",
-        "timeout": { "http": { "streamIdleTimeout": listeners::idle_timeout(&mesh.proxy) } },
+        "timeout": { "http": { "streamIdleTimeout": duration(idle.unwrap_or_default().as_secs()) } },
         "headers": {
             "# strip": "No client may pick a backend, even while the filter is down.",
             "earlyRequestHeaders": { "remove": mesh.reserved_headers() },

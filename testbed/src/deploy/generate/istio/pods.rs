@@ -38,12 +38,12 @@ fn annotations(mesh: &Mesh) -> Value {
         "drainDuration": format!("{}s", mesh.drain_seconds().min(LONGEST_LISTENER_DRAIN)),
         "terminationDrainDuration": format!("{}s", mesh.drain_seconds()),
         "proxyMetadata": { "EXIT_ON_ZERO_ACTIVE_CONNECTIONS": "true" },
-        "proxyStatsMatcher": { "inclusionSuffixes": ["membership_total"] },
+        "proxyStatsMatcher": { "inclusionSuffixes": ["downstream_cx_active", "membership_total"] },
     });
     json!({
         "inject.istio.io/templates": "gateway",
         "# drain": "Open calls get their `total` when a listener changes or the pod ends. By default they \
-                    get 45 s and 5 s. A pod with no connections left ends at once.",
+                    get 45 s and 5 s. A pod ends sooner once downstream_cx_active is zero.",
         "# pools": "Envoy tells the filter a cluster's size from the gauge membership_total, which Istio \
                     drops by default. The filter would then take a pool for one server.",
         "proxy.istio.io/config": config.to_string(),
@@ -74,7 +74,7 @@ fn pod(mesh: &Mesh) -> Value {
     let container =
         json!({ "name": "istio-proxy", "image": "auto", "env": env, "volumeMounts": mounts });
     present(json!({
-        "terminationGracePeriodSeconds": mesh.drain_seconds() + EXIT,
+        "terminationGracePeriodSeconds": mesh.drain_seconds().saturating_add(EXIT),
         "containers": [present(container)],
         "volumes": volumes,
     }))
