@@ -99,7 +99,7 @@ for bundle in "${bundles[@]}"; do
     echo "$name on $("$tools/bin/kube-apiserver" --version)"
     gzip --decompress --stdout --force "$bundle" | kubectl apply --server-side --filename - >/dev/null
     kubectl wait --for condition=established --timeout 120s crd --all >/dev/null
-    for namespace in $(sed -n 's/^  namespace: //p' "${manifests[@]}" | sort -u); do
+    sed -n 's/^  namespace: //p' "${manifests[@]}" | sort -u | while read -r namespace; do
         kubectl create namespace "$namespace" >/dev/null
     done
     for manifest in "${manifests[@]}"; do
