@@ -8,7 +8,7 @@ pub mod held_resets;
 mod https;
 mod merge;
 pub mod pools;
-mod relay;
+pub mod relay;
 mod sdks;
 mod up;
 
