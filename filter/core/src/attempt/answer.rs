@@ -6,13 +6,14 @@ use super::fault::Fault;
 use super::rate::RateWindow;
 use super::throttle;
 use super::window::Window;
+use crate::config::Backend;
 use crate::fleet::report::Sample;
 use crate::gaps::{Arrivals, GapStats};
 use crate::headers::Headers;
 use crate::names::{Cause, header};
 use crate::request::Request;
 use crate::time::Instant;
-use crate::wire::{Reading, StateId, StreamKind, StreamReader, classify_error};
+use crate::wire::{Reading, StateId, StreamKind, StreamReader, classify_error, tells_of_refusal};
 
 /// A client that reads nothing was measured to hold a stream up after 136 KB at the soonest.
 const FEWEST_BUFFERED_BYTES: usize = 128 << 10;
@@ -32,6 +33,8 @@ pub struct Head {
     pub declines_retry: bool,
     /// It has refused a key that the proxy supplied.
     pub refuses_key: bool,
+    /// If it is a proxy's word that the server took no connection, the model is loading.
+    pub refusal_means_loading: bool,
     pub has_length: bool,
     /// It is plain JSON with the status 200, in which some gateways report an error.
     pub may_hide_error: bool,
@@ -97,7 +100,7 @@ pub struct Answer {
 }
 
 /// `unix_ms` is the wall clock, against which dates are read.
-pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, has_own_key: bool) -> Head {
+pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, backend: Option<&Backend>) -> Head {
     let limited = headers.0.iter().any(|(name, _)| throttle::is_rate_limit_header(name));
     let exhausted_for = if limited { throttle::exhausted_for(headers, unix_ms) } else { None };
     let retry_after = match status {
@@ -109,7 +112,8 @@ pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, has_own_key: bool
         retry_after,
         exhausted_for,
         declines_retry: headers.text(header::SHOULD_RETRY) == Some("false"),
-        refuses_key: has_own_key && matches!(status, 401 | 402),
+        refuses_key: backend.is_some_and(|it| it.own_key) && matches!(status, 401 | 402),
+        refusal_means_loading: status == 503 && backend.is_some_and(|it| it.refused_means_loading),
         has_length: headers.get("content-length").is_some(),
         may_hide_error: status == 200
             && headers.get("content-encoding").is_none()
@@ -218,6 +222,9 @@ impl Answer {
         match &self.error_body {
             Some(_) if self.head.refuses_key => Some(Fault::Upstream(Cause::KeyRejected)),
             Some(_) if self.head.status < 400 => Some(Fault::Upstream(Cause::Rejected)),
+            Some(body) if self.head.refusal_means_loading && tells_of_refusal(body) => {
+                Some(Fault::Upstream(Cause::Loading))
+            }
             Some(body) => Some(classify_error(self.head.status, body).into()),
             // Any other success, such as 202, is not an LLM's answer, and is not for the filter to judge.
             None if self.head.status != 200 => None,

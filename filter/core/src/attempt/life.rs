@@ -243,12 +243,7 @@ impl Attempt {
         if let State::Running(run) = &mut self.state {
             let unix_ms = cx.request.start_unix_ms() + to_ms(cx.now - self.arrived) as u64;
             let backend = cx.fleet.backend(run.placement().backend);
-            let head = answer::read_head(
-                headers,
-                status,
-                unix_ms,
-                backend.is_some_and(|it| it.settings().own_key),
-            );
+            let head = answer::read_head(headers, status, unix_ms, backend.map(|it| it.settings()));
             let answer = Answer::new(cx.now, cx.request, headers, head, buffer_limit);
             run.begin_answer(cx, answer);
         }

@@ -111,6 +111,13 @@ pub fn classify_error(status: u16, body: &[u8]) -> ErrorKind {
     hints.kind()
 }
 
+/// Whether this is the body of another Envoy's 503, such as a sidecar's, for a server that takes no connection.
+pub(crate) fn tells_of_refusal(body: &[u8]) -> bool {
+    let failed =
+        body.starts_with(b"upstream connect error") && contains(body, "remote connection failure");
+    body.starts_with(b"no healthy upstream") || (failed && !contains(body, "TLS"))
+}
+
 /// What the fields of an error give away.
 #[derive(Clone, Copy, Default)]
 pub struct ErrorHints {

@@ -39,6 +39,7 @@ mod usage;
 
 pub use answer::Reading;
 pub use dialects::Api;
+pub(crate) use errors::tells_of_refusal;
 pub use errors::{ErrorKind, Failure, classify_error};
 pub use operation::Operation;
 pub use reader::{StreamKind, StreamReader};

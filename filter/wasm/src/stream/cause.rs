@@ -10,7 +10,8 @@ pub fn cause_in_envoy(host: &impl Host) -> Option<Cause> {
     let details = host.text_property(Property::ResponseDetails);
     let has = |part| details.contains(part);
     if has("upstream_reset") || has("no_healthy_upstream") {
-        let refused = has("remote_connection_failure") && !has("TLS");
+        let refused =
+            has("no_healthy_upstream") || (has("remote_connection_failure") && !has("TLS"));
         Some(if refused { Cause::Refused } else { Cause::Connection })
     } else {
         (!details.is_empty() && !BY_PEER.into_iter().any(has)).then_some(Cause::Proxy)

@@ -81,7 +81,7 @@ fn pools(config: &Config, backends: &[Backend]) -> String {
     };
     let mut out: String = backends.iter().filter(|it| it.is_pool()).map(describe).collect();
     if config.steers_replicas() {
-        out += "routing.steer_replicas needs Envoy's session filter, which `generate envoy` and `up` set up.\n";
+        out += "routing.steer_replicas needs Envoy's session filter, which `generate` and `up` set up.\n";
     } else if !out.is_empty() {
         out += "Without routing.steer_replicas Envoy picks the replica, so there is no affinity among them.\n";
     }

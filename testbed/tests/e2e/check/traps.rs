@@ -502,6 +502,27 @@ fn only_a_pool_needs_the_state_label() {
 }
 
 #[test]
+fn a_stats_matcher_must_keep_the_size_of_a_pool() {
+    let list =
+        |kind: &str, pattern| json!({ kind: { "patterns": [{ "prefix": "wasm" }, pattern] } });
+    for (matcher, hides) in [
+        (json!({ "reject_all": true }), true),
+        (list("inclusion_list", json!({ "prefix": "cluster_manager" })), true),
+        (list("exclusion_list", json!({ "prefix": "cluster." })), true),
+        (list("exclusion_list", json!({ "safe_regex": { "regex": ".*membership.*" } })), true),
+        (list("exclusion_list", json!({ "safe_regex": { "regex": "membership" } })), false),
+        (list("inclusion_list", json!({ "suffix": ".membership_total" })), false),
+    ] {
+        let with = |it| changed(it, &["/stats_config"], json!({ "stats_matcher": matcher }));
+        assert_finds(&with(two_hops()), &[]);
+        assert_finds(
+            &with(pool()),
+            if hides { &["warning[pool-size] membership_total"] } else { &[] },
+        );
+    }
+}
+
+#[test]
 fn metrics_and_timelines() {
     assert_change_finds(
         &[],

@@ -50,7 +50,6 @@ async fn a_fallback_answers_for_a_service_with_no_ready_pod() -> Result<()> {
 
 /// K6. Istio sends no host for a pod that is not ready.
 #[tokio::test]
-#[ignore = "the filter takes only a refused connection for a model that is loading"]
 async fn a_call_waits_for_the_model_of_a_pod_that_is_not_ready() -> Result<()> {
     let _seat = seats::one().await;
     let pod = brief("a").await?;

@@ -6,6 +6,7 @@ mod headers;
 mod inner_hop;
 mod limits;
 mod observing;
+mod pool_size;
 mod relay;
 mod retries;
 mod routing;
@@ -17,7 +18,7 @@ pub use self::filters::only_once;
 use super::Report;
 use super::hops::Site;
 
-pub const ALL: [fn(&Site, &mut Report); 25] = [
+pub const ALL: [fn(&Site, &mut Report); 26] = [
     filters::settings,
     filters::hold_option,
     filters::order,
@@ -41,6 +42,7 @@ pub const ALL: [fn(&Site, &mut Report); 25] = [
     routing::backends,
     steering::session_filter,
     steering::leaks,
+    pool_size::gauge_is_kept,
     observing::metric_labels,
     observing::access_log,
 ];
