@@ -10,5 +10,8 @@ test-matrix: ## Run the end-to-end tests on Envoy 1.36 to 1.40, with two hops an
 test-envoy-%: filter
 	ENVOY= ENVOY_VERSION=$* cargo test --locked --workspace --test e2e $(TEST_THREADS)
 
+# These modules choose their own set-ups, so `test-envoy-%` has run them as they would run here.
+OWN_SETUPS := check demo differential install mesh
+
 test-relay-%: filter
-	E2E_SETUP=relay ENVOY= ENVOY_VERSION=$* cargo test --locked --workspace --test e2e $(TEST_THREADS)
+	E2E_SETUP=relay ENVOY= ENVOY_VERSION=$* cargo test --locked --workspace --test e2e $(TEST_THREADS) $(OWN_SETUPS:%=--skip %::)

@@ -1,7 +1,5 @@
 //! What a simulated client asks, and how it behaves.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 use super::Pairs;
@@ -63,9 +61,7 @@ impl Ask {
         Self { upload_pause_ms: Some(ms), ..self }
     }
 
-    /// The body with its keys sorted, whichever features serde_json was built with.
     pub(super) fn bytes(&self) -> Vec<u8> {
-        let members: BTreeMap<_, _> = self.body.as_object().unwrap().iter().collect();
-        self.raw_body.clone().unwrap_or_else(|| serde_json::to_vec(&members).unwrap())
+        self.raw_body.clone().unwrap_or_else(|| super::sorted(self.body.clone()).into_bytes())
     }
 }

@@ -25,3 +25,9 @@ pub use story::{Story, sent_to};
 
 /// Header names and values.
 pub type Pairs = Vec<(String, String)>;
+
+/// JSON with its keys sorted, whichever features serde_json was built with.
+fn sorted(mut value: serde_json::Value) -> String {
+    value.sort_all_objects();
+    value.to_string()
+}

@@ -69,7 +69,7 @@ impl Script {
     }
 
     pub fn event(self, data: Value) -> Self {
-        self.then(Step::Body(format!("data: {data}\n\n")))
+        self.then(Step::Body(format!("data: {}\n\n", super::sorted(data))))
     }
 
     pub fn delta(self, delta: Value) -> Self {

@@ -102,11 +102,16 @@ impl<'a> Outlook<'a> {
         self.hosts.saturating_sub(self.present)
     }
 
-    /// The replicas that the request may go to, each with its rank and whether its last call failed.
+    /// The spotless replicas that the request may go to.
+    pub fn spotless(&self) -> Vec<ReplicaKey> {
+        let mut spotless = self.spotless.to_vec();
+        self.avoided.iter().for_each(|avoided| spotless.retain(|key| key != avoided));
+        spotless
+    }
+
+    /// The others that it may go to, each with its rank and whether its last call failed.
     pub fn offers(&self) -> impl Iterator<Item = (ReplicaKey, Rank, bool)> {
-        let spotless = self.spotless.iter().filter(|key| self.avoided.iter().all(|it| it != *key));
-        let watched = self.watched.iter().map(|(key, it)| (*key, it.rank(), it.has_open_failure));
-        spotless.map(|key| (*key, Rank::Healthy, false)).chain(watched)
+        self.watched.iter().map(|(key, it)| (*key, it.rank(), it.has_open_failure))
     }
 
     /// Of the troubled replicas, the one that should serve.

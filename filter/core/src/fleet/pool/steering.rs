@@ -141,8 +141,9 @@ impl Steering {
         if let Some(maker) = outlook.maker {
             return to(maker, ReplicaChoice::State);
         }
-        let mut offers: Vec<_> = outlook.offers().collect();
-        let best = offers.iter().map(|(_, rank, _)| *rank).min();
+        let (mut healthy, mut offers) = (outlook.spotless(), Vec::from_iter(outlook.offers()));
+        let ranks = offers.iter().map(|(_, rank, _)| *rank);
+        let best = if healthy.is_empty() { ranks.min() } else { Some(Rank::Healthy) };
         let (has_unknown, is_troubled) = (outlook.unknown() > 0, best != Some(Rank::Healthy));
         let may_search = has_unknown && outlook.terms.searches;
         match wish.probe {
@@ -164,16 +165,17 @@ impl Steering {
             worst.extract_if(.., |(_, is_mending)| *is_mending).map(|it| (it.0, Rank::Slow, false)),
         );
         if has_unknown && !wish.is_retry && stray.is_none() && self.discovery.is_turn(has_cache) {
-            (offers, worst) = Default::default();
+            (healthy, offers, worst) = Default::default();
         }
-        if wish.is_retry && offers.iter().any(|(_, rank, failed)| *rank == Rank::Healthy && !failed)
-        {
+        let is_sound = |&(_, rank, failed): &(_, Rank, bool)| rank == Rank::Healthy && !failed;
+        if wish.is_retry && (!healthy.is_empty() || offers.iter().any(is_sound)) {
             offers.retain(|(.., failed)| !failed);
         }
-        let of_rank = |wanted| offers.iter().filter(|it| it.1 == wanted).map(|it| it.0).collect();
+        let of_rank = |wanted| offers.iter().filter(move |it| it.1 == wanted).map(|it| it.0);
+        healthy.extend(of_rank(Rank::Healthy));
         let ask = Ask {
-            healthy: of_rank(Rank::Healthy),
-            slow: of_rank(Rank::Slow),
+            healthy,
+            slow: of_rank(Rank::Slow).collect(),
             worst: worst.into_iter().map(|(replica, _)| replica).collect(),
             key: known.as_ref().map(|known| known.key),
             cached_on: stray,

@@ -1,14 +1,13 @@
 //! One worker's waiters. Those that want the same stand in one line, and only its head is shown to
 //! other workers or asked whether it has changed its mind. So a waiter costs nothing while it waits.
 
-use core::hash::{Hash, Hasher};
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
 use super::slots::{Claim, Entrant};
 use crate::names::Class;
-use crate::store::keys::Key;
+use crate::store::keys::{Key, key_of};
 use crate::time::Instant;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,9 +80,9 @@ impl Lines {
     }
 
     pub fn add(&mut self, Entrant { claim, kind, bytes }: &Entrant) {
-        let mut hasher = fnv::FnvHasher::default();
-        (kind, claim.class, claim.tenant, &claim.wants).hash(&mut hasher);
-        let id = hasher.finish();
+        // `Hash` would give another order of lines on wasm32 than in native tests.
+        let sameness = (kind, claim.class, claim.tenant, &claim.wants);
+        let id = key_of(&postcard::to_extend(&sameness, Vec::new()).unwrap_or_default());
         let place = self.lines.partition_point(|line| line.id < id);
         if self.lines.get(place).is_none_or(|line| line.id != id) {
             let (head, waiters) = (claim.clone(), VecDeque::new());

@@ -14,7 +14,7 @@ pub type Load<'a> = &'a dyn Fn(Key) -> u32;
 pub const ON_REPLICA: u16 = u16::MAX - 1;
 
 /// A backend on which a request would take a slot.
-#[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotOption {
     pub backend: Key,
     /// The lowest tier with room wins, and within it the least busy backend.
