@@ -11,7 +11,6 @@ import sys
 
 import anthropic
 import ollama
-
 from clients import KEY, MODEL, PROMPT, Headers, open_ai
 
 Read = dict[str, object]

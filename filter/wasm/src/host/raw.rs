@@ -88,17 +88,21 @@ pub fn change_header(map: MapType, change: &Change) {
     // SAFETY: each pointer comes with the length of its string, and the host only reads.
     unsafe {
         match change {
-            Change::Set(name, to) => proxy_replace_header_map_value(
-                map,
-                name.as_ptr(),
-                name.len(),
-                to.as_ptr(),
-                to.len(),
-            ),
-            Change::Add(name, to) => return add_header(map, name, to.as_bytes()),
-            Change::Remove(name) => proxy_remove_header_map_value(map, name.as_ptr(), name.len()),
+            Change::Set(name, to) => {
+                proxy_replace_header_map_value(
+                    map,
+                    name.as_ptr(),
+                    name.len(),
+                    to.as_ptr(),
+                    to.len(),
+                );
+            }
+            Change::Add(name, to) => add_header(map, name, to.as_bytes()),
+            Change::Remove(name) => {
+                proxy_remove_header_map_value(map, name.as_ptr(), name.len());
+            }
         }
-    };
+    }
 }
 
 /// Replaces the first `size` bytes of a buffer, or appends to it if `start` is past its end. Says

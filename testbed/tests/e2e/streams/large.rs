@@ -147,12 +147,13 @@ async fn a_stall_inside_an_event_too_large_to_keep_back_resets_the_stream() {
     let (large, small) = ([CHAT.without_end(), &token(MIB)].concat(), token(5).repeat(40));
     let script = Script::new().raw(large.clone()).wait(ms(200));
     let script = script.raw_in_pieces(small.clone(), token(5).len(), ms(20));
-    let cases =
-        [Case::new("inside", open.clone()), Case { script, ..Case::new("later", large + &small) }];
+    // The relay keeps back an event of any size, so its client gets none of the unfinished one.
+    let inside =
+        Case { body: CHAT.without_end().to_owned().into(), ..Case::new("inside", open.clone()) };
+    let cases = [inside, Case { script, ..Case::new("later", large + &small) }];
     let cases = cases.map(|case| case.then(Script::hang));
     let rig = scenario(Setup::TwoHops).alone().start().await;
     for exchange in play(&rig, &cases, 8).await {
-        // The relay keeps back an event of any size.
         if exchange.index == 1 || two_hops() == Setup::Relay {
             exchange.assert_cut(Outcome::StallTimeout);
             continue;
