@@ -2,9 +2,11 @@
 
 LITELLM_VERSION := 1.114.1
 VLLM_ROUTER_VERSION := 0.1.17
+SMG_VERSION := 1.13.0
 PEERS := $(CACHE)/peers-$(LITELLM_VERSION)-$(VLLM_ROUTER_VERSION)
+SMG_HOME := $(CACHE)/smg-$(SMG_VERSION)
 PEERS_PIP := $(PEERS)/bin/pip install --quiet --disable-pip-version-check
-BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router dist/tokenclock bench
+BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router SMG=$(SMG_HOME)/bin/smg dist/tokenclock bench
 
 LINT_TARGETS += $(TARGET_DIR)/floor.wasm
 
@@ -26,8 +28,13 @@ $(TARGET_DIR)/floor.wasm: testbed/src/lab/bench/cost/floor.wat
 	@mkdir -p $(@D)
 	wasm-as $< --output $@
 
-bench-tail: build $(PEERS)/installed ## Compare the tail under faults with tuned Envoy and LiteLLM
+bench-tail: build $(PEERS)/installed $(SMG_HOME)/installed ## Compare answers under faults with Envoy, LiteLLM and smg
 	$(BENCH) tail $(ARGS)
+
+$(SMG_HOME)/installed:
+	python3 -m venv $(SMG_HOME)
+	$(SMG_HOME)/bin/pip install --quiet --disable-pip-version-check smg==$(SMG_VERSION)
+	touch $@
 
 # LiteLLM gets its `proxy` extra less litellm-enterprise, which has a commercial licence and is not needed.
 $(PEERS)/installed:

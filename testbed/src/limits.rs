@@ -25,6 +25,7 @@ pub const ENVOY_FILE: Limit = Limit { of: "an Envoy file", bytes: 256 * MIB, ite
 /// What all the aliases of one file stand for.
 pub const ALIASES: Limit = Limit { of: "YAML aliases", bytes: 16 * MIB, items: 500_000 };
 pub const PROMPTS: Limit = Limit { of: "a file of prompts", bytes: 256 * MIB, items: 4_000_000 };
+pub const TRACE: Limit = Limit::of_bytes("a trace", 64 * MIB);
 /// One piece of a log's line, where it has to be parsed whole to find its timelines.
 pub const LOG_LINE: Limit = Limit { of: "a line of JSON", bytes: 32 * MIB, items: 4_000_000 };
 pub const STATUS: Limit = Limit { of: "a status", bytes: 16 * MIB, items: 1_000_000 };

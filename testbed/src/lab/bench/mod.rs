@@ -7,8 +7,10 @@ mod proxy;
 #[cfg(test)]
 mod rehearsal;
 mod tail;
+mod trace;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -22,7 +24,7 @@ pub struct Args {
 enum Benchmark {
     /// CPU, memory and delay, against bare Envoy, LiteLLM and vllm-router
     Cost(cost::Args),
-    /// Tail latency and failures under faults, against tuned Envoy and LiteLLM
+    /// Tail latency and failures under faults, against Envoy, LiteLLM and smg
     Tail(tail::Args),
 }
 
@@ -41,6 +43,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Benchmark::Tail(args) => tail::run(args).await?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The time until the next of some calls that arrive at random.
+fn pause(rng: &mut fastrand::Rng, calls_per_second: f64) -> Duration {
+    Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / calls_per_second)
 }
 
 /// About `bytes` of text. Like real prompts, it has characters that JSON escapes and some that are

@@ -1,4 +1,4 @@
-//! LiteLLM and vllm-router, each as one process on a free loopback port.
+//! LiteLLM, smg and vllm-router, each as one process whose ports are all on loopback.
 
 use std::fs::File;
 use std::io::Read;
@@ -34,7 +34,8 @@ impl Peer {
             let mut params =
                 json!({ "model": "hosted_vllm/mock", "api_base": format!("{url}/v1"), "api_key": "none" });
             extend(&mut params, more.clone());
-            json!({ "model_name": name, "litellm_params": params })
+            let info = json!({ "supports_assistant_prefill": true });
+            json!({ "model_name": name, "litellm_params": params, "model_info": info })
         });
         let config = json!({
             "model_list": models.collect::<Vec<_>>(),
@@ -65,6 +66,15 @@ impl Peer {
             .args(["--worker-urls", backend_url, "--policy", "round_robin", "--log-level", "error"])
             .args(["--prometheus-host", "127.0.0.1", "--prometheus-port", &free_port()?]);
         Self::start(command, tempfile::tempdir()?, "/health").await
+    }
+
+    pub async fn smg(urls: &[String], flags: &[String]) -> Result<Self> {
+        let mut command = program("SMG", "smg");
+        command.args(["launch", "--backend", "vllm", "--log-level", "error"]).args(flags);
+        // Otherwise it looks for the model's tokenizer online.
+        command.arg("--disable-tokenizer-autoload").arg("--worker-urls").args(urls);
+        command.args(["--prometheus-host", "127.0.0.1", "--prometheus-port", &free_port()?]);
+        Self::start(command, tempfile::tempdir()?, "/readiness").await
     }
 
     async fn start(mut command: Command, folder: TempDir, health: &str) -> Result<Self> {

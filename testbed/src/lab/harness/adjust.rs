@@ -147,13 +147,13 @@ pub fn backend_reads(spec: &Spec, cluster: &mut Value) {
 
 /// All backends as the endpoints of one cluster.
 fn pool(backends: &[Backend], pooling: Pooling) -> Result<Value> {
-    let endpoints = backends.iter().map(|backend| Ok(clusters::endpoint(&backend.address()?)));
-    let endpoints = endpoints.collect::<Result<Vec<_>>>()?;
-    let per_priority = if pooling == Pooling::ByPriority { 1 } else { endpoints.len() };
-    let groups = endpoints.chunks(per_priority).enumerate();
-    Ok(groups
-        .map(|(priority, group)| json!({ "priority": priority, "lb_endpoints": group }))
-        .collect())
+    let hosts = backends.iter().map(Backend::addresses).collect::<Result<Vec<_>>>()?;
+    let groups = if pooling == Pooling::ByPriority { hosts } else { vec![hosts.concat()] };
+    let groups = groups.iter().enumerate().map(|(priority, group)| {
+        let endpoints: Vec<_> = group.iter().map(clusters::endpoint).collect();
+        json!({ "priority": priority, "lb_endpoints": endpoints })
+    });
+    Ok(groups.collect())
 }
 
 fn at<'a>(document: &'a mut Value, pointer: &str) -> &'a mut Value {

@@ -4,29 +4,15 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenclock_core::sim::{Ask, Cluster, Setup, Sim};
 
-use super::{Gpus, Router, pause};
+use super::{Gpus, Router};
+use crate::lab::bench::pause;
+use crate::lab::bench::trace::{Line, Trace};
 use crate::lab::mock::gpu::{Engine, Profile, Prompt};
 
 const GPUS: usize = 8;
-
-/// A line of a trace in Mooncake's format. Equal leading ids stand for a shared prefix.
-#[derive(Clone, Deserialize)]
-struct Line {
-    /// In milliseconds.
-    timestamp: u64,
-    input_length: usize,
-    output_length: u32,
-    hash_ids: Vec<u64>,
-}
-
-struct Trace {
-    lines: Vec<Line>,
-    block_tokens: usize,
-}
 
 /// A trace has no text, so this says how its blocks become messages. The first is the system prompt.
 #[derive(Clone, Copy, Debug)]
@@ -42,17 +28,10 @@ struct Outcome {
     busiest: f64,
 }
 
-impl Trace {
-    fn blocks(&self, line: &Line) -> Vec<String> {
-        let block = |(place, id): (usize, &u64)| {
-            let bytes = 4 * (line.input_length - place * self.block_tokens).min(self.block_tokens);
-            let mut text = format!("{id:07} ").repeat(bytes.div_ceil(8));
-            text.truncate(bytes);
-            text
-        };
-        line.hash_ids.iter().enumerate().map(block).collect()
-    }
+/// Eight GPUs, and the calls that they get.
+struct Replay(Trace);
 
+impl Replay {
     /// With no `router`, the filter chooses among the GPUs.
     fn replay(
         &self,
@@ -71,9 +50,9 @@ impl Trace {
             json!({ "routing": { "steer_replicas": true }, "retry": { "max_attempts": 3 } });
         (0..proxies).for_each(|proxy| sim.start_worker_of(&proxy.to_string(), &config, proxy));
         let mut rng = fastrand::Rng::with_seed(1);
-        for line in &self.lines {
+        for line in &self.0.lines {
             sim.run_until(Duration::from_millis(line.timestamp));
-            let blocks = self.blocks(line);
+            let blocks = self.0.blocks(line);
             sim.servers.expect(Prompt::new(&blocks.concat()), line.output_length);
             let call = sim.send(
                 rng.usize(..sim.workers()),
@@ -167,28 +146,22 @@ fn generated() -> Trace {
 
 #[test]
 fn generated_conversations_meet_their_caches() {
-    generated().assert_targets(&[Layout::MessagePerBlock], 1 << 18);
+    Replay(generated()).assert_targets(&[Layout::MessagePerBlock], 1 << 18);
 }
 
 #[test]
 #[ignore = "needs a trace and an optimised build: make test-trace"]
 fn a_real_trace_meets_its_caches() {
     let path = PathBuf::from(std::env::var_os("TRACE_FILE").unwrap_or_default());
-    let Ok(text) = std::fs::read_to_string(&path) else {
+    if !path.is_file() {
         // Unlike `eprintln!`, this is shown for a test that passes.
         return writeln!(
             std::io::stderr(),
             "skipped: there is no trace at {path:?}; set TRACE_FILE"
         )
         .unwrap();
-    };
-    let mut lines: Vec<Line> =
-        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    // Mooncake's times come in steps of 3 s.
-    let mut rng = fastrand::Rng::with_seed(1);
-    lines.iter_mut().for_each(|line| line.timestamp += rng.u64(..3000));
-    lines.sort_by_key(|line| line.timestamp);
-    let trace = Trace { lines, block_tokens: 512 };
+    }
+    let trace = Replay(Trace::read(&path).unwrap());
     for cache_tokens in [1 << 20, 1 << 18, 1 << 22] {
         trace.assert_targets(
             &[Layout::MessagePerBlock, Layout::OneUserMessage, Layout::AllInOne],

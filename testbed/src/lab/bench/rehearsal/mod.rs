@@ -4,20 +4,21 @@
 mod affinity;
 mod verdicts;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use serde_json::json;
 use tokenclock_core::names::Cause;
 use tokenclock_core::sim::{Script, Servers, Step};
 
-use crate::lab::mock::gpu::{Engine, JobId, Profile, Prompt, Token};
+use crate::lab::mock::gpu::{Engine, Fault, Faults, JobId, Profile, Prompt, RateLimit, Token};
 
 /// What a call asks of a GPU, and what has come of it.
 pub struct Work {
     prompt: Prompt,
     output_tokens: u32,
-    pub first_token: Option<Duration>,
-    pub finished: Option<Duration>,
+    /// When each token has reached the proxy. A further attempt goes on from there.
+    pub tokens: Vec<Duration>,
 }
 
 /// A request that a GPU has.
@@ -25,8 +26,18 @@ struct Job {
     gpu: String,
     id: JobId,
     call: usize,
-    /// How many more tokens come before a stall.
-    flows_for: u32,
+}
+
+/// What keeps a request from a GPU's engine.
+#[derive(Default)]
+pub struct Door {
+    /// It refuses connections until then.
+    pub opens_at: Duration,
+    pub rate_limit: Option<RateLimit>,
+    /// Only a status is played here.
+    pub faults: Faults,
+    /// The requests that it has answered with an error.
+    pub errors: u64,
 }
 
 /// Chooses a GPU in the filter's place.
@@ -38,10 +49,7 @@ pub struct Gpus {
     pub engines: BTreeMap<String, Engine>,
     /// In the order of the simulation's calls.
     pub work: Vec<Work>,
-    /// Those that refuse connections.
-    pub down: BTreeSet<String>,
-    /// A GPU, and after how many tokens half of its new answers stall.
-    pub stalls: Option<(String, u32)>,
+    doors: BTreeMap<String, Door>,
     router: Option<Router>,
     rng: fastrand::Rng,
     jobs: BTreeMap<u32, Job>,
@@ -59,8 +67,7 @@ impl Gpus {
                 .map(|(name, it)| (name.to_string(), loaded(it)))
                 .collect(),
             work: Vec::new(),
-            down: BTreeSet::new(),
-            stalls: None,
+            doors: BTreeMap::new(),
             router: None,
             rng: fastrand::Rng::with_seed(!seed),
             jobs: BTreeMap::new(),
@@ -70,15 +77,20 @@ impl Gpus {
 
     /// Must come before the simulation sends the call.
     pub fn expect(&mut self, prompt: Prompt, output_tokens: u32) {
-        self.work.push(Work { prompt, output_tokens, first_token: None, finished: None });
+        self.work.push(Work { prompt, output_tokens, tokens: Vec::new() });
     }
 
     pub fn engine(&mut self, gpu: &str) -> &mut Engine {
         self.engines.get_mut(gpu).unwrap()
     }
 
-    pub fn restart(&mut self, gpu: &str) {
+    pub fn door(&mut self, gpu: &str) -> &mut Door {
+        self.doors.entry(gpu.into()).or_default()
+    }
+
+    pub fn restart(&mut self, gpu: &str, load_time: Duration) {
         let now = self.now;
+        self.door(gpu).opens_at = now + load_time;
         self.engine(gpu).restart(now);
         let lost = self.jobs.extract_if(.., |_, job| job.gpu == gpu);
         self.sent.extend(lost.map(|(id, _)| (id, Step::Reset(Cause::Connection))));
@@ -93,38 +105,56 @@ impl Gpus {
     }
 
     fn deliver(&mut self, gpu: &str, token: Token) {
-        let mut jobs = self.jobs.iter_mut();
+        let mut jobs = self.jobs.iter();
         let Some((&id, job)) = jobs.find(|(_, job)| job.id == token.job && job.gpu == gpu) else {
             return;
         };
-        let Some(flows_for) = job.flows_for.checked_sub(1) else {
-            return self.engine(gpu).cancel(token.job);
-        };
-        job.flows_for = flows_for;
-        let work = &mut self.work[job.call];
-        work.first_token.get_or_insert(self.now);
-        let mut script = Script::silent().token();
+        let tokens = &mut self.work[job.call].tokens;
+        tokens.push(self.now);
+        // Words that repeated would look like an echo to a continuation.
+        let mut script = Script::silent().delta(json!({ "content": format!(" {}", tokens.len()) }));
         if token.last {
-            work.finished = Some(self.now);
             script = script.finish();
         }
-        self.sent.extend(script.0.into_iter().map(|step| (id, step)));
+        self.send(id, script);
+    }
+
+    fn send(&mut self, id: u32, script: Script) {
+        let steps = script.0.into_iter().filter(|step| !matches!(step, Step::Wait { .. }));
+        self.sent.extend(steps.map(|step| (id, step)));
+    }
+
+    fn turn_away(&mut self, now: Duration, gpu: &str) -> Option<Script> {
+        let (chance, door) = (self.rng.f64(), self.door(gpu));
+        if now < door.opens_at {
+            return Some(Script::silent().then(Step::Reset(Cause::Refused)));
+        }
+        let error = match (door.rate_limit.as_mut().map(|it| it.admit(now)), door.faults.fault) {
+            (Some(Err(wait)), _) => {
+                Script::error(429, &[("retry-after", &wait.to_string())], "later")
+            }
+            (_, Fault::Status(status)) if chance < door.faults.share => {
+                Script::error(status, &[], "no")
+            }
+            _ => return None,
+        };
+        door.errors += 1;
+        Some(error)
     }
 }
 
 impl Servers for Gpus {
     fn start(&mut self, now: Duration, id: u32, gpu: &str, call: usize) {
-        if self.down.contains(gpu) {
-            return self.sent.push_back((id, Step::Reset(Cause::Refused)));
+        if let Some(refusal) = self.turn_away(now, gpu) {
+            return self.send(id, refusal);
         }
-        let (prompt, output_tokens) =
-            (self.work[call].prompt.clone(), self.work[call].output_tokens);
+        let Work { prompt, output_tokens, tokens } = &self.work[call];
+        let (mut prompt, rest) = (prompt.clone(), output_tokens - tokens.len() as u32);
+        prompt.tokens += tokens.len() as u32;
         let gpu = self.router.map_or(gpu.into(), |route| route(self, &prompt));
-        let job = self.engine(&gpu).submit(now, prompt, output_tokens);
-        let stalls = self.stalls.as_ref().filter(|(which, _)| *which == gpu && self.rng.bool());
-        let flows_for = stalls.map_or(u32::MAX, |(_, tokens)| *tokens);
-        self.jobs.insert(id, Job { gpu, id: job, call, flows_for });
-        self.sent.extend(Script::opens().0.into_iter().map(|step| (id, step)));
+        let job = self.engine(&gpu).submit(now, prompt, rest);
+        self.jobs.insert(id, Job { gpu, id: job, call });
+        self.send(id, Script::opens());
     }
 
     fn stop(&mut self, id: u32) {
@@ -146,9 +176,4 @@ impl Servers for Gpus {
         }
         self.sent.pop_front()
     }
-}
-
-/// The time until the next of some calls that arrive at random.
-fn pause(rng: &mut fastrand::Rng, calls_per_second: f64) -> Duration {
-    Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / calls_per_second)
 }

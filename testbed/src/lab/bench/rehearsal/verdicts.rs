@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokenclock_core::sim::{Ask, Setup, Sim, sent_to};
 
-use super::{Gpus, pause};
+use super::Gpus;
+use crate::lab::bench::pause;
 use crate::lab::mock::gpu::{Competitors, Profile, Prompt};
 
 /// Prompts of any size up to `longest` tokens, `burst` at a time.

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::deploy::envoy::Backend;
+use crate::deploy::envoy::document::extend;
 use crate::lab::bench::peer::Peer;
 use crate::lab::bench::proxy::Proxy;
 use crate::lab::harness::{Pooling, Setup, Spec};
 
-const TUNED: &str = include_str!("contenders.yaml");
-const SIGNALS: [&str; 4] = ["cv", "mean_gap", "first_token", "failures"];
+const SHIPPED: &str = include_str!("contenders.yaml");
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,67 +21,85 @@ pub struct Contender {
     /// Whether the targets compare the first contender with this one.
     #[serde(default)]
     pub peer: bool,
-    /// Whether it is also run with load signals off.
+    /// Whether it is also run with each of four features off.
     #[serde(default)]
     ablate: bool,
-    proxy: Settings,
+    pub proxy: Settings,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-enum Settings {
+pub enum Settings {
+    /// The pool is the backend `a`, and the fallback `b`.
     Tokenclock {
         config: Value,
+        #[serde(default)]
+        relay: bool,
     },
+    /// One cluster, in which the fallback has a lower priority unless there is `no_preference`.
     Envoy {
         route: Value,
         cluster: Value,
         #[serde(default)]
         no_preference: bool,
     },
-    Litellm {
-        preferred: Value,
-        fallback: Value,
-        router: Value,
+    /// The replicas are the model `mock`, and the fallback is the model `fallback`.
+    Litellm { preferred: Value, fallback: Value, router: Value },
+    /// It knows of no fallback, so it has the replicas alone, or with `no_preference` all five.
+    Smg {
+        flags: String,
+        #[serde(default)]
+        no_preference: bool,
     },
 }
 
 pub fn load(file: Option<&Path>) -> Result<Vec<Contender>> {
-    let Some(file) = file else { return Ok(serde_norway::from_str(TUNED)?) };
+    let Some(file) = file else { return Ok(serde_norway::from_str(SHIPPED)?) };
     let contenders = crate::document::read_within(file, &crate::limits::CONFIGURATION)?;
-    serde_path_to_error::deserialize(contenders)
-        .with_context(|| format!("cannot read the contenders in {}", file.display()))
+    let contenders: Vec<Contender> = serde_path_to_error::deserialize(contenders)
+        .with_context(|| format!("cannot read the contenders in {}", file.display()))?;
+    ensure!(!contenders.is_empty(), "there is no contender in {}", file.display());
+    Ok(contenders)
 }
 
 impl Contender {
-    pub fn filter_config(&self) -> Option<&Value> {
-        match &self.proxy {
-            Settings::Tokenclock { config } => Some(config),
-            Settings::Envoy { .. } | Settings::Litellm { .. } => None,
-        }
+    pub fn is_ours(&self) -> bool {
+        matches!(self.proxy, Settings::Tokenclock { .. })
     }
 
-    /// A copy with each load signal off, one with the mean gap as its only timing signal, and one with none.
+    /// Whether runs of the two may share the machine. LiteLLM needs a core to itself.
+    pub fn can_run_beside(&self, other: &Self) -> bool {
+        let kind = std::mem::discriminant;
+        kind(&self.proxy) == kind(&other.proxy) && !matches!(self.proxy, Settings::Litellm { .. })
+    }
+
     pub fn ablations(&self) -> Vec<Self> {
-        let Some(config) = self.filter_config().filter(|_| self.ablate) else { return Vec::new() };
-        let with = |name: String, signals: Vec<&str>| {
+        let (Settings::Tokenclock { config, relay }, true) = (&self.proxy, self.ablate) else {
+            return Vec::new();
+        };
+        let features = [
+            ("affinity", "routing", json!({ "affinity": "off" })),
+            ("hedging", "hedge", json!({ "after": "off" })),
+            ("continuation", "retry", json!({ "continuation": false })),
+            ("CV", "routing", json!({ "signals": ["mean_gap", "first_token", "failures"] })),
+        ];
+        let without = |(feature, section, off): (&str, &str, Value)| {
             let mut config = config.clone();
-            config["routing"]["signals"] = json!(signals);
-            Self { name, peer: false, ablate: false, proxy: Settings::Tokenclock { config } }
+            let mut keys = config.get(section).cloned().unwrap_or(json!({}));
+            extend(&mut keys, off);
+            extend(&mut config, json!({ section: keys }));
+            let (name, relay) = (format!("{}, without {feature}", self.name), *relay);
+            Self { name, peer: false, ablate: false, proxy: Settings::Tokenclock { config, relay } }
         };
-        let without = |off| {
-            with(format!("without {off}"), SIGNALS.into_iter().filter(|&on| on != off).collect())
-        };
-        let only = |signals: Vec<&str>| with(format!("only {}", signals.join(" and ")), signals);
-        let fewest = [vec!["mean_gap", "failures"], vec!["failures"]].map(only);
-        SIGNALS.into_iter().map(without).chain(fewest).collect()
+        features.map(without).into()
     }
 
-    pub async fn start(&self, preferred_url: &str, fallback_url: &str) -> Result<Proxy> {
-        let backends = [Backend::new("a", preferred_url), Backend::new("b", fallback_url)];
+    pub async fn start(&self, replicas: &[String], fallback_url: &str) -> Result<Proxy> {
+        let backends = [Backend::pool("a", replicas), Backend::new("b", fallback_url)];
         match &self.proxy {
-            Settings::Tokenclock { config } => {
-                Proxy::envoy(Spec::new(Setup::TwoHops, backends, config.clone())).await
+            Settings::Tokenclock { config, relay } => {
+                let setup = if *relay { Setup::Relay } else { Setup::TwoHops };
+                Proxy::envoy(Spec::new(setup, backends, config.clone())).await
             }
             Settings::Envoy { route, cluster, no_preference } => {
                 let mut spec = Spec::new(Setup::Bare, backends, Value::Null);
@@ -92,9 +110,15 @@ impl Contender {
                 Proxy::envoy(spec).await
             }
             Settings::Litellm { preferred, fallback, router } => {
-                let models =
-                    [("mock", preferred_url, preferred), ("fallback", fallback_url, fallback)];
-                Ok(Proxy::from(Peer::litellm(&models, router).await?))
+                let pool = replicas.iter().map(|url| ("mock", url.as_str(), preferred));
+                let models: Vec<_> = pool.chain([("fallback", fallback_url, fallback)]).collect();
+                Ok(Peer::litellm(&models, router).await?.into())
+            }
+            Settings::Smg { flags, no_preference } => {
+                let fifth = no_preference.then(|| fallback_url.to_owned());
+                let urls: Vec<_> = replicas.iter().cloned().chain(fifth).collect();
+                let flags: Vec<_> = flags.split_whitespace().map(String::from).collect();
+                Ok(Peer::smg(&urls, &flags).await?.into())
             }
         }
     }

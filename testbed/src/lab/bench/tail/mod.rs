@@ -1,210 +1,149 @@
-//! `tokenclock bench tail`: what users gain while the preferred GPU is in trouble.
+//! `tokenclock bench tail`: what users gain while a pool of GPUs is in trouble.
 //!
-//! Contenders that are compared run at the same time, each with two GPUs of its own, so that they get the same
-//! calls and the same noise from the machine.
+//! Systems run one after another, so that none takes CPU from another. A few runs of one system share
+//! the machine, unless it is LiteLLM.
 
 mod contenders;
+mod kept;
+mod lane;
 mod plot;
 #[cfg(test)]
 mod rehearsal;
 mod score;
 mod sdk;
+mod targets;
 mod workload;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::{join_all, try_join_all};
-use tokio::time::{Instant, sleep, sleep_until};
+use futures_util::future::try_join_all;
 
 use self::contenders::Contender;
-use self::score::Run;
-use self::workload::Arrival;
-use super::peer;
-use super::proxy::Proxy;
-use crate::lab::client::Call;
-use crate::lab::mock::gpu::Gpu;
+use self::lane::Lane;
+use self::score::{Entry, Run};
+use super::trace::Trace;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
-    /// Each seed is one run with faults, of about 100 s
+    /// Each seed is one run with faults for each contender, of about 150 s
     #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2,3,4,5")]
     seeds: Vec<u64>,
-    /// Each of these seeds is one run with no fault
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2", value_name = "SEEDS")]
+    /// Each of these seeds is one run of the first contender with no fault
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "1,2,3,4,5", value_name = "SEEDS")]
     calm_seeds: Vec<u64>,
     /// Your own contenders and settings, in the form of testbed/src/lab/bench/tail/contenders.yaml
     #[arg(long, value_name = "FILE")]
     contenders: Option<PathBuf>,
-    /// Do not also run the contenders marked `ablate` with load signals off
+    /// Run only this contender; may be given several times
+    #[arg(long, value_name = "NAME")]
+    only: Vec<String>,
+    /// Do not also run the contenders marked `ablate` with each feature off
     #[arg(long)]
     no_ablations: bool,
+    /// Take the calls from a trace in Mooncake's format
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// How many runs of one system share the machine. LiteLLM always runs alone
+    #[arg(long, default_value_t = 5, value_name = "RUNS", value_parser = clap::value_parser!(u8).range(1..))]
+    together: u8,
     /// Plot the first seed's calls
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     /// Keep every call's result, and each Envoy's logs, in this folder
     #[arg(long, value_name = "FOLDER")]
     keep: Option<PathBuf>,
+    /// Do not repeat the runs that are in that folder already
+    #[arg(long, requires = "keep")]
+    resume: bool,
+}
+
+/// A run that is to be made.
+struct Job<'a> {
+    contender: &'a Contender,
+    seed: u64,
+    troubled: bool,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let mut all = contenders::load(args.contenders.as_deref())?.into_iter();
-    let first = all.next().context("there is no contender")?;
     ensure!(args.plot.is_none() || !args.seeds.is_empty(), "--plot needs a run with faults");
-    let (mut rivals, mut variants): (Vec<_>, Vec<_>) = all.partition(|contender| contender.peer);
-    rivals.insert(0, first);
+    let contenders = chosen(&args)?;
+    let trace = args.trace.as_deref().map(Trace::read).transpose()?;
+    let ours = &contenders[..usize::from(contenders[0].is_ours())];
+    let calm = measure(&args, trace.as_ref(), ours, false).await?;
+    let troubled = measure(&args, trace.as_ref(), &contenders, true).await?;
+    for (title, entries) in [("With no fault", &calm), ("With faults", &troubled)] {
+        if let Some(calls) = entries.first().map(|entry| entry.total().calls.len()) {
+            let (answers, costs) = (score::answers(entries), score::costs(entries));
+            println!("\n{title}: {calls} calls each. In brackets, the range of the seeds.");
+            println!("\n{answers}\n\n{costs}");
+        }
+    }
+    let Some(first) = troubled.first() else { return Ok(()) };
+    println!("\n{}", score::phases(&troubled));
+    if first.contender.is_ours() {
+        println!("\n{}", targets::judge(first, calm.first(), &troubled));
+    }
+    if let Some(path) = &args.plot {
+        plot::write(path, &troubled).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// At least one.
+fn chosen(args: &Args) -> Result<Vec<Contender>> {
+    let mut all = contenders::load(args.contenders.as_deref())?;
     if !args.no_ablations {
-        let ablations: Vec<_> =
-            rivals.iter().chain(&variants).flat_map(Contender::ablations).collect();
-        variants.extend(ablations);
+        all.extend(all.iter().flat_map(Contender::ablations).collect::<Vec<_>>());
     }
-    for troubled in [true, false] {
-        let races = races(&args, &rivals, troubled).await?;
-        if let (Some(path), Some(runs), true) = (&args.plot, races.first(), troubled) {
-            plot::write(path, &rivals, runs)
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        if let Some(totals) = score::summarise(&rivals, races) {
-            score::judge(&rivals, &totals, troubled);
-        }
+    let names: Vec<_> = all.iter().map(|contender| contender.name.clone()).collect();
+    for name in &args.only {
+        ensure!(names.contains(name), "no contender is named {name:?}; there are {names:?}");
     }
-    // LiteLLM falls seconds behind when it shares a small machine with all of these.
-    if !variants.is_empty() {
-        for troubled in [true, false] {
-            score::summarise(&variants, races(&args, &variants, troubled).await?);
-        }
-    }
-    Ok(())
+    all.retain(|contender| args.only.is_empty() || args.only.contains(&contender.name));
+    Ok(all)
 }
 
-/// Runs the contenders side by side, once for each seed.
-async fn races(args: &Args, contenders: &[Contender], troubled: bool) -> Result<Vec<Vec<Run>>> {
-    let mut races = Vec::new();
-    for &seed in if troubled { &args.seeds } else { &args.calm_seeds } {
-        let title = format!("Seed {seed}, {}", if troubled { "with faults" } else { "no fault" });
-        eprintln!("{title}: running {} contenders for {:?}", contenders.len(), workload::LENGTH);
-        let lanes = contenders.iter().map(|contender| Lane::start(contender, seed));
-        let lanes = try_join_all(lanes).await?;
-        let arrivals = workload::arrivals(seed);
-        let runs = try_join_all(lanes.iter().map(|lane| lane.run(&arrivals, troubled)));
-        let (runs, lag_ms) = tokio::join!(runs, timer_lag_ms());
-        let runs = runs?;
-        println!("\n{title}, {} calls; timers at most {lag_ms:.0} ms late\n", arrivals.len());
-        println!("{}", score::table(contenders, &runs));
-        if let Some(folder) = &args.keep {
-            let folder =
-                folder.join(format!("{}-{seed}", if troubled { "faults" } else { "calm" }));
-            keep(&folder, contenders, &lanes, &runs)
-                .with_context(|| format!("cannot write to {}", folder.display()))?;
-        }
-        races.push(runs);
-    }
-    Ok(races)
-}
-
-/// The GPUs run in this process, so whatever holds it up is jitter that the workload did not ask for.
-async fn timer_lag_ms() -> f64 {
-    let (end, mut worst) = (Instant::now() + workload::LENGTH, Duration::ZERO);
-    while Instant::now() < end {
-        let due = Instant::now() + Duration::from_millis(20);
-        sleep_until(due).await;
-        worst = worst.max(due.elapsed());
-    }
-    worst.as_secs_f64() * 1e3
-}
-
-/// One contender in front of its GPUs.
-struct Lane {
-    proxy: Proxy,
-    preferred: Gpu,
-    fallback: Gpu,
-}
-
-impl Lane {
-    async fn start(contender: &Contender, seed: u64) -> Result<Self> {
-        let profile = workload::preferred_gpu(seed);
-        let loaded = Instant::now() + profile.load_time;
-        let preferred = Gpu::start(profile).await?;
-        let fallback = Gpu::start(workload::fallback_gpu(seed)).await?;
-        let started = contender.start(&preferred.url(), &fallback.url()).await;
-        let proxy = started.with_context(|| format!("cannot start {}", contender.name))?;
-        sleep_until(loaded + Duration::from_millis(200)).await;
-        // LiteLLM takes seconds over its first call, which is no part of the comparison.
-        let warm_up = Call::chat().set("max_tokens", 1).leave_after(workload::PATIENCE);
-        let reply = peer::client()?.send(proxy.url(), &warm_up).await;
-        ensure!(reply.is_complete(), "{} does not serve: {reply:?}", contender.name);
-        Ok(Self { proxy, preferred, fallback })
-    }
-
-    async fn run(&self, arrivals: &[Arrival], troubled: bool) -> Result<Run> {
-        let client = peer::client()?;
-        let before = [self.preferred.stats(), self.fallback.stats()];
-        let start = Instant::now();
-        let calls = arrivals.iter().cloned().map(|arrival| {
-            let (client, url) = (client.clone(), self.proxy.url().to_owned());
-            tokio::spawn(async move {
-                sleep_until(start + arrival.at).await;
-                sdk::call(&client, &url, &arrival).await
-            })
-        });
-        let troubles =
-            workload::TROUBLES.iter().filter(|_| troubled).map(async |(trouble, when)| {
-                sleep_until(start + Duration::from_secs(when.start)).await;
-                trouble.befall(&self.preferred, Duration::from_secs(when.end - when.start)).await;
-            });
-        let all = async { Ok(tokio::join!(try_join_all(calls), join_all(troubles)).0?) };
-        let (cpu_s, calls) = self.proxy.cpu_during(all).await?;
-        // The GPUs count a cancelled request at the end of their step.
-        sleep(Duration::from_millis(500)).await;
-        let after = [self.preferred.stats(), self.fallback.stats()];
-        Ok(Run {
-            calls,
-            cpu_s,
-            attempts: [0, 1].map(|gpu| after[gpu].requests - before[gpu].requests),
-            wasted_ms: after.iter().map(|stats| stats.wasted_ms).sum(),
-        })
-    }
-}
-
-fn keep(
-    folder: &std::path::Path,
+/// Each contender on each seed. With no seed there is no entry.
+async fn measure(
+    args: &Args,
+    trace: Option<&Trace>,
     contenders: &[Contender],
-    lanes: &[Lane],
-    runs: &[Run],
-) -> Result<()> {
-    std::fs::create_dir_all(folder)?;
-    for ((contender, lane), run) in contenders.iter().zip(lanes).zip(runs) {
-        let name = contender.name.replace(|letter: char| !letter.is_alphanumeric(), "-");
-        let file = |extension| folder.join(format!("{name}.{extension}"));
-        std::fs::write(file("calls.json"), serde_json::to_string(&run.calls)?)?;
-        if let Proxy::Envoy(envoy) = &lane.proxy {
-            std::fs::write(file("access.log"), envoy.access_log())?;
-            std::fs::write(file("envoy.log"), envoy.log())?;
+    troubled: bool,
+) -> Result<Vec<Entry>> {
+    let seeds = if troubled { &args.seeds } else { &args.calm_seeds };
+    let arrivals = |job: &Job| workload::arrivals(job.seed, troubled, trace);
+    let mut jobs: Vec<(Job, Option<Run>)> = Vec::new();
+    for contender in contenders {
+        for job in seeds.iter().map(|&seed| Job { contender, seed, troubled }) {
+            let calls = arrivals(&job)?.len();
+            let folder = args.keep.as_ref().filter(|_| args.resume);
+            let run = folder.map_or(Ok(None), |folder| kept::read(folder, &job, calls))?;
+            jobs.push((job, run));
         }
     }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_shipped_contenders_load_and_yield_six_ablations() {
-        assert_eq!(
-            contenders::load(None).unwrap().iter().flat_map(Contender::ablations).count(),
-            6
-        );
+    let mut open: Vec<_> = jobs.iter_mut().filter(|(_, run)| run.is_none()).collect();
+    let systems = open.chunk_by_mut(|one, next| one.0.contender.can_run_beside(next.0.contender));
+    for batch in systems.flat_map(|system| system.chunks_mut(args.together.into())) {
+        for (job, _) in batch.iter() {
+            let kind = if troubled { "with faults" } else { "with no fault" };
+            eprintln!("Running {} on seed {}, {kind}", job.contender.name, job.seed);
+        }
+        let lanes = try_join_all(batch.iter().map(|(job, _)| Lane::start(job.contender, job.seed)));
+        let lanes = lanes.await?;
+        let calls = batch.iter().map(|(job, _)| arrivals(job)).collect::<Result<Vec<_>>>()?;
+        let runs = lanes.iter().zip(calls).map(|(lane, calls)| lane.run(calls, troubled));
+        let runs = try_join_all(runs).await?;
+        for (((job, result), run), lane) in batch.iter_mut().zip(runs).zip(&lanes) {
+            if let Some(folder) = &args.keep {
+                kept::write(folder, job, &run, &lane.proxy)?;
+            }
+            *result = Some(run);
+        }
     }
-
-    #[test]
-    fn a_seed_fixes_the_calls() {
-        let calls = |seed| {
-            let arrivals = workload::arrivals(seed);
-            arrivals.iter().map(|arrival| (arrival.at, arrival.call.payload())).collect::<Vec<_>>()
-        };
-        assert!((250..350).contains(&calls(1).len()));
-        assert!(calls(1) == calls(1) && calls(1) != calls(2));
-    }
+    let entries = jobs.chunks(seeds.len().max(1)).map(|jobs| Entry {
+        contender: jobs[0].0.contender.clone(),
+        runs: jobs.iter().filter_map(|(_, run)| run.clone()).collect(),
+    });
+    Ok(entries.collect())
 }

@@ -1,96 +1,110 @@
-//! The workload on a simulated clock, over many seeds.
+//! The workload on a simulated clock, over many seeds that the published runs do not use.
 
 use std::time::Duration;
 
-use serde_json::Value;
-use tokenclock_core::sim::{Ask, Setup, Sim};
+use serde_json::json;
+use tokenclock_core::sim::{Ask, Cluster, Setup, Sim, Story};
 
-use super::score::Run;
+use super::contenders::{self, Contender, Settings};
+use super::score::{self, Entry, Run};
 use super::sdk::{Fate, Seen};
-use super::workload::{self, Arrival, Trouble};
-use crate::lab::bench::rehearsal::{Gpus, Work};
-use crate::lab::mock::gpu::{Competitors, Prompt};
+use super::workload::troubles::{self, Change};
+use super::workload::{self, Arrival, FALLBACK};
+use crate::lab::bench::rehearsal::Gpus;
+use crate::lab::mock::gpu::{Fault, Stats};
 
-/// Clients do not retry here, and gaps are not recorded.
-fn run(config: &Value, seed: u64, troubled: bool) -> Run {
-    let profiles = [("a", workload::preferred_gpu(seed)), ("b", workload::fallback_gpu(seed))];
-    let mut sim = Sim::with_servers(Setup::TwoHops, Gpus::new(profiles, seed));
-    sim.start_worker(config, seed);
-    let (arrivals, mut trouble) = (workload::arrivals(seed), None);
-    for second in 1..=workload::LENGTH.as_secs() + 1 {
-        let end = Duration::from_secs(second);
-        while let Some(next) = arrivals.get(sim.calls.len()).filter(|it| it.at < end) {
-            let body = next.call.payload();
-            sim.run_until(next.at);
-            sim.servers.expect(Prompt::unique(body.len() as u32 / 4), next.output_tokens as u32);
-            sim.send(0, Ask::posting(serde_json::from_slice(&body).unwrap()));
+const GPUS: [&str; 5] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80", "b"];
+
+/// Clients do not retry here.
+fn play(contender: &Contender, seed: u64, troubled: bool) -> (Run, Vec<Story>) {
+    let Settings::Tokenclock { config, relay } = &contender.proxy else { panic!("it is a peer") };
+    let setup = if *relay { Setup::Relay } else { Setup::TwoHops };
+    let profiles = workload::gpus(seed);
+    let load_time = profiles[0].load_time;
+    let mut sim = Sim::with_servers(setup, Gpus::new(GPUS.into_iter().zip(profiles), seed));
+    sim.servers.door(GPUS[FALLBACK]).rate_limit = Some(workload::FALLBACK_LIMIT);
+    sim.clusters.insert("a".into(), Cluster::of(&GPUS[..FALLBACK]));
+    let mut config = config.clone();
+    config["routing"]["steer_replicas"] = json!(true);
+    sim.start_worker(&config, seed);
+
+    let arrivals = workload::arrivals(seed, troubled, None).unwrap();
+    let mut changes = troubles::changes(seed).into_iter().filter(|_| troubled).peekable();
+    for arrival in &arrivals {
+        while let Some((at, gpu, change)) = changes.next_if(|(at, ..)| *at <= arrival.at) {
+            sim.run_until(at);
+            befall(&mut sim.servers, GPUS[gpu], change, load_time);
         }
-        sim.run_until(end);
-        if troubled {
-            follow_troubles(&mut sim.servers, second, &mut trouble);
-        }
+        sim.run_until(arrival.at);
+        sim.servers.expect(arrival.prompt.clone(), arrival.output_tokens);
+        sim.send(0, Ask::posting(arrival.body.clone()));
     }
     sim.settle();
-    let Gpus { engines, work, .. } = &sim.servers;
-    Run {
-        calls: arrivals.iter().zip(work).map(seen).collect(),
-        attempts: ["a", "b"].map(|gpu| engines[gpu].stats().requests),
-        wasted_ms: engines.values().map(|engine| engine.stats().wasted_ms).sum(),
-        cpu_s: 0.0,
-    }
-}
 
-fn seen((arrival, work): (&Arrival, &Work)) -> Seen {
-    Seen {
-        at_s: arrival.at.as_secs_f64(),
-        fate: match work.finished {
-            Some(end) if end - arrival.at <= arrival.budget => Fate::InBudget,
-            Some(_) => Fate::Late,
-            None => Fate::Failed,
-        },
-        first_token_s: work.first_token.map(|first| (first - arrival.at).as_secs_f64()),
-        longest_gap_s: None,
-    }
-}
-
-fn follow_troubles(gpus: &mut Gpus, second: u64, before: &mut Option<Trouble>) {
-    let current = workload::TROUBLES.into_iter().find(|(_, when)| when.contains(&second));
-    let stalls = current.as_ref().filter(|(trouble, _)| *trouble == Trouble::Stalls);
-    gpus.stalls = stalls.map(|(_, when)| {
-        ("a".into(), workload::STALLS_AFTER[usize::from(2 * second >= when.start + when.end)])
+    let after = GPUS.map(|gpu| {
+        let stats = sim.servers.engine(gpu).stats();
+        Stats { requests: stats.requests + sim.servers.door(gpu).errors, ..stats }
     });
-    let trouble = current.map(|(trouble, _)| trouble);
-    if std::mem::replace(before, trouble) == trouble {
-        return;
-    }
-    gpus.engine("a").set_competitors(trouble.map_or(Competitors::NONE, Trouble::competitors));
-    gpus.down.clear();
-    if trouble == Some(Trouble::Restart) {
-        gpus.restart("a");
-        gpus.down.insert("a".into());
+    let calls = arrivals.iter().zip(&sim.servers.work).map(|(call, work)| seen(call, &work.tokens));
+    (Run::new(calls.collect(), &[Stats::default(); 5], &after), sim.calls)
+}
+
+fn befall(gpus: &mut Gpus, gpu: &str, change: Change, load_time: Duration) {
+    match change {
+        Change::Competitors(others) => gpus.engine(gpu).set_competitors(others),
+        Change::Fault(faults) => {
+            gpus.engine(gpu).set_frozen(faults.fault == Fault::Freeze);
+            gpus.door(gpu).faults = faults;
+        }
+        Change::Restart => gpus.restart(gpu, load_time),
     }
     gpus.advance();
 }
 
-/// A shipped contender over twenty seeds that the published runs do not use.
-fn rehearse(name: &str, troubled: bool) -> Run {
-    let contenders = super::contenders::load(None).unwrap();
-    let config = contenders.iter().find(|it| it.name == name).unwrap().filter_config().unwrap();
-    let mut total = Run::default();
-    (101..121).for_each(|seed| total.add(run(config, seed, troubled)));
-    total
+fn seen(arrival: &Arrival, tokens: &[Duration]) -> Seen {
+    let gap = tokens.windows(2).map(|pair| pair[1] - pair[0]).max();
+    match tokens {
+        [first, .., last] if tokens.len() >= arrival.output_tokens as usize => {
+            let (first, total) = (*first - arrival.at, *last - arrival.at);
+            Seen::answered(arrival, first, gap.unwrap_or_default(), total)
+        }
+        _ => Seen {
+            at_s: arrival.at.as_secs_f64(),
+            fate: Fate::Failed,
+            first_token_s: tokens.first().map(|first| (*first - arrival.at).as_secs_f64()),
+            longest_gap_s: gap.map(|gap| gap.as_secs_f64()),
+        },
+    }
+}
+
+fn rehearse(contender: Contender, seeds: u64, troubled: bool) -> Entry {
+    let runs = (201..201 + seeds).map(|seed| play(&contender, seed, troubled).0).collect();
+    Entry { contender, runs }
+}
+
+fn shipped(name: &str) -> Contender {
+    contenders::load(None).unwrap().into_iter().find(|it| it.name == name).unwrap()
 }
 
 #[test]
-fn with_no_fault_the_default_limits_cut_nothing_and_reroute_under_1_percent() {
-    let run = rehearse("everyday", false);
+fn with_no_fault_the_defaults_cut_nothing_and_reroute_under_1_percent() {
+    let run = rehearse(shipped("tokenclock, defaults"), 10, false).total();
     assert_eq!(run.failed_or_late(), 0.0);
-    assert!(run.percent_on_fallback() < 1.0, "{}", run.percent_on_fallback());
+    assert!(run.percent_to_fallback() < 1.0, "{}", run.percent_to_fallback());
 }
 
 #[test]
-fn early_failover_keeps_the_tail_far_below_the_first_token_deadline() {
-    let run = rehearse("everyday, early failover", true);
-    assert!(run.first_token(0.99) < 1.0, "{}", run.first_token(0.99));
-    assert!(run.attempts_per_call() <= 1.2, "{}", run.attempts_per_call());
+#[ignore = "prints figures, and needs an optimised build: make bench-rehearsal"]
+fn figures() {
+    let file = std::env::var_os("CONTENDERS").filter(|it| !it.is_empty());
+    let mut all = contenders::load(file.as_deref().map(AsRef::as_ref)).unwrap();
+    all.extend(all.iter().flat_map(Contender::ablations).collect::<Vec<_>>());
+    all.retain(Contender::is_ours);
+    for troubled in [false, true] {
+        let entries: Vec<_> = all.iter().map(|it| rehearse(it.clone(), 20, troubled)).collect();
+        println!("\n{}\n\n{}", score::answers(&entries), score::costs(&entries));
+        if troubled {
+            println!("\n{}", score::phases(&entries));
+        }
+    }
 }

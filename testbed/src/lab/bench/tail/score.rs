@@ -1,187 +1,209 @@
-//! The figures of a run, and the targets.
+//! The figures of a run, and their tables.
 
 use comfy_table::Table;
+use serde::{Deserialize, Serialize};
 
 use super::contenders::Contender;
 use super::sdk::{Fate, Seen};
-use super::workload::PATIENCE;
+use super::workload::troubles::{BURST, PHASES, Phase, UNEVEN, phase_at};
+use super::workload::{FALLBACK, PATIENCE};
 use crate::diagnose::report::stats::quantile;
-use crate::lab::bench::figures::{table as new_table, verdict};
+use crate::lab::bench::figures::table;
+use crate::lab::mock::gpu::Stats;
+
+/// A reader notices a pause of this many seconds.
+const NOTICED_S: f64 = 0.5;
 
 /// What one contender did with one or more seeds.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Run {
     pub calls: Vec<Seen>,
-    /// Requests that reached the preferred GPU, and the fallback.
-    pub attempts: [u64; 2],
-    pub wasted_ms: f64,
-    /// What the proxy itself used.
+    /// Requests that reached any GPU, and those that reached the fallback.
+    pub attempts: u64,
+    pub to_fallback: u64,
+    /// The input and output that the fallback would charge for.
+    pub paid_tokens: u64,
+    pub input_tokens: u64,
+    pub cached_tokens: u64,
+    /// What the proxy itself used, and in how long.
     pub cpu_s: f64,
+    pub seconds: f64,
+    /// The most that a timer of the GPUs' process was late.
+    pub lag_s: f64,
+}
+
+/// A contender's runs, one for each seed.
+pub struct Entry {
+    pub contender: Contender,
+    pub runs: Vec<Run>,
 }
 
 impl Seen {
-    /// A call with no token counts as having waited in full, so that failing fast is no gain.
+    /// A call with no token counts as having waited very long, so that failing fast is no gain.
     pub fn wait_s(&self) -> f64 {
         self.first_token_s.unwrap_or(PATIENCE.as_secs_f64())
     }
 }
 
 impl Run {
-    pub fn add(&mut self, other: Self) {
-        self.calls.extend(other.calls);
-        self.attempts = [0, 1].map(|gpu| self.attempts[gpu] + other.attempts[gpu]);
-        self.wasted_ms += other.wasted_ms;
-        self.cpu_s += other.cpu_s;
+    /// From each GPU's totals at the start and at the end.
+    pub fn new(calls: Vec<Seen>, before: &[Stats], after: &[Stats]) -> Self {
+        let on = |gpu: usize, of: fn(&Stats) -> u64| of(&after[gpu]) - of(&before[gpu]);
+        let on_all = |of| (0..after.len()).map(|gpu| on(gpu, of)).sum();
+        Self {
+            calls,
+            attempts: on_all(|it| it.requests),
+            to_fallback: on(FALLBACK, |it| it.requests),
+            paid_tokens: on(FALLBACK, |it| it.input_tokens + it.output_tokens),
+            input_tokens: on_all(|it| it.input_tokens),
+            cached_tokens: on_all(|it| it.cached_tokens),
+            ..Self::default()
+        }
     }
 
-    fn count(&self, fate: Fate) -> f64 {
+    pub fn together(runs: &[Self]) -> Self {
+        runs.iter().fold(Self::default(), |sum, run| Self {
+            calls: [sum.calls, run.calls.clone()].concat(),
+            attempts: sum.attempts + run.attempts,
+            to_fallback: sum.to_fallback + run.to_fallback,
+            paid_tokens: sum.paid_tokens + run.paid_tokens,
+            input_tokens: sum.input_tokens + run.input_tokens,
+            cached_tokens: sum.cached_tokens + run.cached_tokens,
+            cpu_s: sum.cpu_s + run.cpu_s,
+            seconds: sum.seconds + run.seconds,
+            lag_s: sum.lag_s.max(run.lag_s),
+        })
+    }
+
+    /// Only the calls that arrived in these phases, and none of the GPUs' totals.
+    pub fn during(&self, wanted: impl Fn(Phase) -> bool) -> Self {
+        let calls = self.calls.iter().filter(|call| wanted(phase_at(call.at_s)));
+        Self { calls: calls.copied().collect(), ..Self::default() }
+    }
+
+    pub fn before_burst(&self) -> Self {
+        self.during(|phase| phase != BURST)
+    }
+
+    pub fn count(&self, fate: Fate) -> f64 {
         self.calls.iter().filter(|call| call.fate == fate).count() as f64
-    }
-
-    pub fn first_token(&self, share: f64) -> f64 {
-        quantile(self.calls.iter().map(Seen::wait_s), share).unwrap_or(f64::NAN)
-    }
-
-    fn completed(&self) -> f64 {
-        self.count(Fate::InBudget) + self.count(Fate::Late)
     }
 
     pub fn failed_or_late(&self) -> f64 {
         self.calls.len() as f64 - self.count(Fate::InBudget)
     }
 
-    fn per_call(&self, count: u64) -> f64 {
-        count as f64 / self.calls.len() as f64
+    pub fn first_token(&self, share: f64) -> f64 {
+        quantile(self.calls.iter().map(Seen::wait_s), share).unwrap_or(f64::NAN)
+    }
+
+    pub fn per_call(&self, count: f64) -> f64 {
+        count / self.calls.len() as f64
     }
 
     pub fn attempts_per_call(&self) -> f64 {
-        self.per_call(self.attempts.iter().sum())
+        self.per_call(self.attempts as f64)
     }
 
-    pub fn percent_on_fallback(&self) -> f64 {
-        100.0 * self.per_call(self.attempts[1])
+    pub fn percent_to_fallback(&self) -> f64 {
+        100.0 * self.per_call(self.to_fallback as f64)
+    }
+
+    pub fn percent_cached(&self) -> f64 {
+        100.0 * self.cached_tokens as f64 / self.input_tokens as f64
+    }
+
+    pub fn percent_paused(&self) -> f64 {
+        let paused = self.calls.iter().filter(|call| call.longest_gap_s > Some(NOTICED_S));
+        100.0 * self.per_call(paused.count() as f64)
     }
 }
 
-pub fn table(contenders: &[Contender], runs: &[Run]) -> Table {
-    let mut table = new_table([
+impl Entry {
+    pub fn total(&self) -> Run {
+        Run::together(&self.runs)
+    }
+
+    /// The figure over all seeds, and in brackets the lowest and the highest of one seed.
+    fn spread(&self, decimals: usize, unit: &str, figure: impl Fn(&Run) -> f64) -> String {
+        let whole = format!("{:.decimals$}{unit}", figure(&self.total()));
+        let at = |share| quantile(self.runs.iter().map(&figure), share).unwrap_or(f64::NAN);
+        match self.runs.len() {
+            1 => whole,
+            _ => format!("{whole} ({:.decimals$}–{:.decimals$})", at(0.0), at(1.0)),
+        }
+    }
+}
+
+/// What the users saw.
+pub fn answers(entries: &[Entry]) -> Table {
+    let mut table = table([
         "Contender",
-        "First token p50",
-        "p95",
-        "p99",
-        "Longest gap p99",
-        "In budget",
-        "Late",
+        "Failed or late",
+        "… before the burst",
         "Failed",
         "Hung",
         "Silently cut",
-        "Attempts",
-        "Wasted GPU",
-        "On fallback",
-        "Proxy CPU",
+        "First token p50",
+        "p99",
+        "… before the burst",
+        "Paused, while uneven",
     ]);
-    for (contender, run) in contenders.iter().zip(runs) {
-        let gap = quantile(run.calls.iter().filter_map(|call| call.longest_gap_s), 0.99)
-            .unwrap_or(f64::NAN);
-        let times = [run.first_token(0.5), run.first_token(0.95), run.first_token(0.99), gap];
-        let fates = [Fate::InBudget, Fate::Late, Fate::Failed, Fate::Hung, Fate::Truncated];
-        let mut row = vec![contender.name.clone()];
-        row.extend(times.map(|seconds| format!("{seconds:.2} s")));
-        row.extend(fates.map(|fate| run.count(fate).to_string()));
-        row.push(format!("{:.2}", run.attempts_per_call()));
-        row.push(format!("{:.1} s", run.wasted_ms / 1e3));
-        row.push(format!("{:.1}%", run.percent_on_fallback()));
-        row.push(format!("{:.1} s", run.cpu_s));
-        table.add_row(row);
-    }
+    table.add_rows(entries.iter().map(|entry| {
+        let total = entry.total();
+        [
+            entry.contender.name.clone(),
+            entry.spread(0, "", Run::failed_or_late),
+            total.before_burst().failed_or_late().to_string(),
+            total.count(Fate::Failed).to_string(),
+            total.count(Fate::Hung).to_string(),
+            total.count(Fate::Truncated).to_string(),
+            format!("{:.2} s", total.first_token(0.5)),
+            entry.spread(2, " s", |run| run.first_token(0.99)),
+            entry.spread(2, " s", |run| run.before_burst().first_token(0.99)),
+            entry.spread(0, "%", |run| run.during(|phase| phase == UNEVEN).percent_paused()),
+        ]
+    }));
     table
 }
 
-/// Prints all seeds together, and gives each contender's total. With no seed there is none.
-pub fn summarise(contenders: &[Contender], races: Vec<Vec<Run>>) -> Option<Vec<Run>> {
-    let seeds = races.len();
-    let totals = races.into_iter().reduce(|mut totals, runs| {
-        totals.iter_mut().zip(runs).for_each(|(total, run)| total.add(run));
-        totals
-    })?;
-    if seeds > 1 {
-        let calls = totals[0].calls.len();
-        println!("\nAll {seeds} seeds, {calls} calls\n\n{}", table(contenders, &totals));
-    }
-    Some(totals)
+/// What those answers cost.
+pub fn costs(entries: &[Entry]) -> Table {
+    let mut table = table([
+        "Contender",
+        "Cached",
+        "Sent to the fallback",
+        "Paid tokens per call",
+        "Attempts per call",
+        "Proxy's share of a core",
+        "GPUs' timers late by",
+    ]);
+    table.add_rows(entries.iter().map(|entry| {
+        let total = entry.total();
+        [
+            entry.contender.name.clone(),
+            entry.spread(1, "%", Run::percent_cached),
+            entry.spread(1, "%", Run::percent_to_fallback),
+            format!("{:.0}", total.per_call(total.paid_tokens as f64)),
+            entry.spread(3, "", Run::attempts_per_call),
+            format!("{:.0}%", 100.0 * total.cpu_s / total.seconds),
+            format!("{:.0} ms", total.lag_s * 1e3),
+        ]
+    }));
+    table
 }
 
-/// Prints how the first contender stands against the targets.
-pub fn judge(contenders: &[Contender], totals: &[Run], troubled: bool) {
-    let ours = &totals[0];
-    let peers = contenders.iter().zip(totals).filter(|(contender, _)| contender.peer);
-    let peers: Vec<_> = peers.map(|(_, run)| run).collect();
-    let mut table = new_table(["Target", &contenders[0].name, "Limit", "Verdict"]);
-    for (target, figure, limit, met) in targets(ours, &peers, troubled) {
-        let rounded = |value: f64| ((value * 100.0).round() / 100.0).to_string();
-        table.add_row([target, &rounded(figure), &rounded(limit), verdict(met)]);
-    }
-    println!("\n{table}");
-}
-
-/// Each target with our figure, its limit and whether it is met. The better peer is chosen anew
-/// for each.
-fn targets(ours: &Run, peers: &[&Run], troubled: bool) -> Vec<(&'static str, f64, f64, bool)> {
-    let at_most = |target, figure: f64, limit: f64| (target, figure, limit, figure <= limit);
-    if !troubled {
-        let rerouted = ours.percent_on_fallback();
-        return vec![
-            at_most("Nothing cut", ours.calls.len() as f64 - ours.completed(), 0.0),
-            ("Under 1% rerouted", rerouted, 1.0, rerouted < 1.0),
-        ];
-    }
-    let mut targets = vec![
-        at_most("No hang", ours.count(Fate::Hung), 0.0),
-        at_most("No silent truncation", ours.count(Fate::Truncated), 0.0),
-        at_most("At most 1.2 attempts per call", ours.attempts_per_call(), 1.2),
-    ];
-    let best = |figure: fn(&Run) -> f64, better: fn(f64, f64) -> f64| {
-        peers.iter().map(|run| figure(run)).reduce(better)
-    };
-    let p99: fn(&Run) -> f64 = |run| run.first_token(0.99);
-    if let (Some(wait), Some(bad), Some(done)) =
-        (best(p99, f64::min), best(Run::failed_or_late, f64::min), best(Run::completed, f64::max))
-    {
-        targets.extend([
-            at_most("First-token p99 a third of the better peer's (s)", p99(ours), wait / 3.0),
-            at_most("A fifth as many failed or late answers", ours.failed_or_late(), bad / 5.0),
-            ("No fewer answers completed", ours.completed(), done, ours.completed() >= done),
-        ]);
-    }
-    targets
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn run(groups: &[(usize, Fate, Option<f64>)]) -> Run {
-        let calls = groups.iter().flat_map(|&(count, fate, first_token_s)| {
-            vec![Seen { at_s: 0.0, fate, first_token_s, longest_gap_s: None }; count]
+/// Failed or late answers, and the first token at p99, by when the calls arrived.
+pub fn phases(entries: &[Entry]) -> Table {
+    let mut table = table([]);
+    table.set_header(["Failed or late; p99"].into_iter().chain(PHASES.map(|phase| phase.name)));
+    table.add_rows(entries.iter().map(|entry| {
+        let total = entry.total();
+        let cells = PHASES.map(|phase| {
+            let part = total.during(|other| other == phase);
+            format!("{}; {:.2} s", part.failed_or_late(), part.first_token(0.99))
         });
-        Run { calls: calls.collect(), attempts: [100, 0], ..Run::default() }
-    }
-
-    #[test]
-    fn failing_fast_meets_no_target_against_a_slow_peer_that_answers() {
-        let peer = run(&[(90, Fate::InBudget, Some(1.0)), (10, Fate::Late, Some(9.0))]);
-        let worse_peer = run(&[(100, Fate::Hung, None)]);
-        let met = |ours| {
-            let targets = targets(&ours, &[&worse_peer, &peer], true);
-            targets[3..].iter().map(|target| target.3).collect::<Vec<_>>()
-        };
-        assert_eq!(
-            met(run(&[(95, Fate::InBudget, Some(0.1)), (5, Fate::Failed, None)])),
-            [false; 3]
-        );
-        assert_eq!(
-            met(run(&[(98, Fate::InBudget, Some(1.0)), (2, Fate::Late, Some(3.0))])),
-            [true; 3]
-        );
-    }
+        [entry.contender.name.clone()].into_iter().chain(cells)
+    }));
+    table
 }

@@ -2,26 +2,28 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::workload::{Arrival, PATIENCE};
+use super::workload::{Arrival, LONGEST_SILENCE, PATIENCE};
 use crate::lab::client::{Client, Ending, Reply};
 
 const MAX_RETRIES: u32 = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
     InBudget,
     Late,
     Failed,
     Hung,
-    /// A short answer that the client took for a whole one.
+    /// A short or wrong answer that the client took for a whole one.
     Truncated,
 }
 
 /// One call as its user saw it, across the client's retries.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Seen {
     pub at_s: f64,
     pub fate: Fate,
@@ -30,13 +32,33 @@ pub struct Seen {
     pub longest_gap_s: Option<f64>,
 }
 
+impl Seen {
+    /// A call that got the right answer, with these times.
+    pub fn answered(
+        arrival: &Arrival,
+        first_token: Duration,
+        gap: Duration,
+        total: Duration,
+    ) -> Self {
+        let in_budget = first_token <= arrival.first_token_budget()
+            && gap <= LONGEST_SILENCE
+            && total <= arrival.budget();
+        Self {
+            at_s: arrival.at.as_secs_f64(),
+            fate: if in_budget { Fate::InBudget } else { Fate::Late },
+            first_token_s: Some(first_token.as_secs_f64()),
+            longest_gap_s: Some(gap.as_secs_f64()),
+        }
+    }
+}
+
 pub async fn call(client: &Client, url: &str, arrival: &Arrival) -> Seen {
     let began = Instant::now();
-    let mut rng = fastrand::Rng::with_seed(arrival.seed);
+    let mut rng = fastrand::Rng::with_seed(arrival.prompt.digest);
     let mut retries = 0;
     loop {
         let spent = began.elapsed();
-        let call = arrival.call.clone().leave_after(PATIENCE.saturating_sub(spent));
+        let call = arrival.call().leave_after((arrival.budget() + PATIENCE).saturating_sub(spent));
         let reply = client.send(url, &call).await;
         if retries == MAX_RETRIES || !should_retry(&reply) {
             return seen(arrival, spent, &reply);
@@ -63,19 +85,56 @@ fn retry_after(reply: &Reply) -> Option<Duration> {
 }
 
 fn seen(arrival: &Arrival, spent: Duration, reply: &Reply) -> Seen {
-    let fate = match reply.ending {
-        Ending::Complete if reply.tokens < arrival.output_tokens => Fate::Truncated,
-        Ending::Complete if spent + reply.total <= arrival.budget => Fate::InBudget,
-        Ending::Complete => Fate::Late,
-        Ending::SilentCut => Fate::Truncated,
-        Ending::Left => Fate::Hung,
+    let first_token = reply.first_token.map(|first| spent + first);
+    let last_gap = reply.arrivals.last().map(|last| reply.total - last.at);
+    let gap = reply.gaps.longest().max(last_gap);
+    let fate = match (&reply.ending, first_token.zip(gap)) {
+        (Ending::Complete, Some((first, gap))) if content(&reply.text()) == arrival.answer => {
+            return Seen::answered(arrival, first, gap, spent + reply.total);
+        }
+        (Ending::Complete | Ending::SilentCut, _) => Fate::Truncated,
+        (Ending::Left, _) => Fate::Hung,
         _ => Fate::Failed,
     };
-    let last_gap = reply.arrivals.last().map(|last| reply.total - last.at);
     Seen {
         at_s: arrival.at.as_secs_f64(),
         fate,
-        first_token_s: reply.first_token.map(|first| (spent + first).as_secs_f64()),
-        longest_gap_s: reply.gaps.longest().max(last_gap).map(|gap| gap.as_secs_f64()),
+        first_token_s: first_token.map(|first| first.as_secs_f64()),
+        longest_gap_s: gap.map(|gap| gap.as_secs_f64()),
+    }
+}
+
+/// The text that an SDK would put together from a stream.
+fn content(stream: &str) -> String {
+    let events = stream.lines().filter_map(|line| line.strip_prefix("data:"));
+    let chunks = events.filter_map(|data| serde_json::from_str::<Value>(data).ok());
+    let text = |chunk: Value| chunk["choices"][0]["delta"]["content"].as_str().map(String::from);
+    chunks.filter_map(text).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lab::bench::tail::workload;
+    use crate::lab::mock::gpu::{Fault, Gpu, Profile};
+    use crate::lab::mock::ms;
+
+    #[tokio::test]
+    async fn only_the_right_text_counts_and_only_a_call_with_no_stream_is_sent_again() {
+        let arrival = &workload::arrivals(7, false, None).unwrap()[0];
+        for (seed, fault, fate, requests) in [
+            (7, Fault::None, Fate::InBudget, 1),
+            (8, Fault::None, Fate::Truncated, 1),
+            (7, Fault::Truncate(3), Fate::Truncated, 1),
+            (7, Fault::Reset(3), Fate::Failed, 1),
+            (7, Fault::Status(400), Fate::Failed, 1),
+            (7, Fault::Status(503), Fate::Failed, 3),
+        ] {
+            let gpu = Gpu::start(Profile { token_gap: ms(1), seed, ..Profile::vllm() }).await;
+            let gpu = gpu.unwrap();
+            gpu.set_fault(fault);
+            let seen = call(&Client::loopback().unwrap(), &gpu.url(), arrival).await;
+            assert_eq!((seen.fate, gpu.stats().requests), (fate, requests), "{fault:?}");
+        }
     }
 }

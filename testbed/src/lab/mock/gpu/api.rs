@@ -15,7 +15,7 @@ use super::words::{Words, collect_text};
 use super::{Fault, Flavor, Shared};
 use crate::lab::mock::openai::{self, Options};
 use crate::lab::mock::prefill::{self, OnPrefill};
-use crate::lab::mock::server::{Body, Reply, json_reply};
+use crate::lab::mock::server::{Body, Reply, full, json_reply, reply};
 
 const LARGEST_BODY: usize = 64 << 20;
 
@@ -26,6 +26,7 @@ pub(super) async fn serve(shared: Arc<Shared>, request: Request<Incoming>) -> Re
     };
     let body = body.to_bytes();
     let ok = |body: Value| json_reply(StatusCode::OK, &body);
+    let is_vllm = shared.profile.flavor == Flavor::Vllm;
     Ok(match (head.method.as_str(), head.uri.path()) {
         ("POST", path @ ("/v1/chat/completions" | "/v1/completions")) => {
             return generate(shared, path, &body).await;
@@ -40,6 +41,8 @@ pub(super) async fn serve(shared: Arc<Shared>, request: Request<Incoming>) -> Re
         }
         _ if shared.is_loading() => error(&openai::loading_error()),
         ("GET", "/health") => ok(json!({ "status": "ok" })),
+        ("GET", "/version") if is_vllm => ok(json!({ "version": "0.0.0+mock" })),
+        ("GET", "/metrics") if is_vllm => metrics(&shared),
         ("GET", "/v1/models") => {
             let model = json!({
                 "id": shared.profile.model,
@@ -54,6 +57,16 @@ pub(super) async fn serve(shared: Arc<Shared>, request: Request<Incoming>) -> Re
             refuse(404, &format!("There is no {method} {path}. The API is under /v1."))
         }
     })
+}
+
+/// The gauges of vLLM by which routers balance its load.
+fn metrics(shared: &Shared) -> Response<Body> {
+    let (stats, model) = (shared.stats(), json!(shared.profile.model));
+    let gauges = [("running", stats.running), ("waiting", stats.queued)].map(|(state, count)| {
+        let name = format!("vllm:num_requests_{state}");
+        format!("# TYPE {name} gauge\n{name}{{engine=\"0\",model_name={model}}} {count}.0\n")
+    });
+    reply(StatusCode::OK, HeaderValue::from_static("text/plain"), full(gauges.concat()))
 }
 
 fn set<T: FromStr<Err = anyhow::Error>>(body: &[u8], apply: impl FnOnce(T)) -> Response<Body> {
@@ -99,34 +112,38 @@ async fn generate(shared: Arc<Shared>, path: &str, body: &[u8]) -> Reply {
     if options.output_cap() == Some(0) {
         return Ok(refuse(400, "max_tokens must be at least 1."));
     }
-    let task = match generation.task(profile.seed, shared.with(|state, _| state.on_prefill)) {
+    let (on_prefill, by_mark) =
+        shared.with(|state, _| (state.on_prefill, state.accepts_prefix_mark));
+    let task = match generation.task(profile.seed, on_prefill, by_mark) {
         Ok(task) => task,
         Err(body) => return Ok(error(&body)),
     };
     if task.prompt.tokens >= profile.context_tokens {
         return Ok(error(&openai::context_length_error(profile.context_tokens)));
     }
+    let admitted = shared.with(|state, now| state.rate_limit.as_mut().map(|it| it.admit(now)));
+    if let Some(Err(seconds)) = admitted {
+        return Ok(throttle(seconds));
+    }
     match fault {
         Fault::Silent => std::future::pending().await,
-        Fault::Status(status) => {
-            let mut response = error(&openai::status_error(status));
-            if status == 429 {
-                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-            }
-            Ok(response)
-        }
+        Fault::Status(429) => Ok(throttle(1)),
+        Fault::Status(status) => Ok(error(&openai::status_error(status))),
         _ => Answer::new(shared, path, generation.options, task, fault).respond().await,
     }
 }
 
 impl Generation {
-    /// Like vLLM, it goes on from a last assistant message only if both flags say so.
-    fn task(&self, seed: u64, on_prefill: OnPrefill) -> Result<Task, Value> {
+    /// Like vLLM, it goes on from a last assistant message only if both flags say so. With
+    /// `by_mark`, `prefix: true` on the message will do as well.
+    fn task(&self, seed: u64, on_prefill: OnPrefill, by_mark: bool) -> Result<Task, Value> {
         let goes_on = self.continue_final_message == Some(true);
         if goes_on && self.add_generation_prompt != Some(false) {
             let message = "continue_final_message needs add_generation_prompt to be false.";
             return Err(openai::error(400, "BadRequestError", message));
         }
+        let last = self.messages.as_array().and_then(|all| all.last());
+        let goes_on = goes_on || (by_mark && last.is_some_and(|last| last["prefix"] == true));
         let mut text = String::new();
         collect_text(&self.messages, &mut text);
         let (mut answer_at, mut echo) = (text.len(), None);
@@ -142,6 +159,12 @@ impl Generation {
         let (prompt, words) = Words::after(seed, &text, answer_at);
         Ok(Task { prompt, words, echo })
     }
+}
+
+fn throttle(seconds: u64) -> Response<Body> {
+    let mut response = error(&openai::status_error(429));
+    response.headers_mut().insert(RETRY_AFTER, seconds.into());
+    response
 }
 
 fn refuse(status: u16, message: &str) -> Response<Body> {

@@ -6,6 +6,7 @@ mod cache;
 mod engine;
 mod fault;
 mod profile;
+mod rate_limit;
 mod words;
 
 use std::collections::HashMap;
@@ -22,6 +23,8 @@ pub use cache::Prompt;
 pub use engine::{Competitors, Engine, JobId, Stats, Token};
 pub use fault::{Fault, Faults};
 pub use profile::{Flavor, Profile};
+pub(crate) use rate_limit::RateLimit;
+pub(crate) use words::answer_to;
 
 use super::prefill::OnPrefill;
 use super::server::{FLUSH, Server};
@@ -71,6 +74,15 @@ impl Gpu {
         self.shared.set_on_prefill(on_prefill);
     }
 
+    /// Makes it go on from a last assistant message that has `prefix: true`, which vLLM does not.
+    pub(crate) fn accept_prefix_mark(&self) {
+        self.shared.with(|state, _| state.accepts_prefix_mark = true);
+    }
+
+    pub(crate) fn set_rate_limit(&self, limit: RateLimit) {
+        self.shared.with(|state, _| state.rate_limit = Some(limit));
+    }
+
     /// Drops every connection and starts to load the model again. It does not wait for the load.
     pub async fn restart(&self) {
         restart(&self.shared, &self.server).await;
@@ -100,6 +112,8 @@ struct State {
     readers: HashMap<JobId, mpsc::UnboundedSender<Token>>,
     faults: Faults,
     on_prefill: OnPrefill,
+    accepts_prefix_mark: bool,
+    rate_limit: Option<RateLimit>,
     rng: fastrand::Rng,
     /// The end of the load that follows a start. A load after idling only makes requests wait.
     serves_from: Duration,
@@ -125,6 +139,8 @@ impl Shared {
             readers: HashMap::new(),
             faults: Faults::default(),
             on_prefill: OnPrefill::default(),
+            accepts_prefix_mark: false,
+            rate_limit: None,
             rng: fastrand::Rng::with_seed(!profile.seed),
             serves_from: profile.load_time,
             requests: 0,

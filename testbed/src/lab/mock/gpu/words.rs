@@ -67,6 +67,12 @@ impl Words {
     }
 }
 
+/// What a GPU with this seed answers, when the text of all messages together is `prompt`.
+pub(crate) fn answer_to(seed: u64, prompt: &Prompt, tokens: u32) -> String {
+    let mut words = Words::new(seed, prompt);
+    (0..tokens).map(|_| words.next()).collect()
+}
+
 /// Adds all the text of a prompt or of messages.
 pub(super) fn collect_text(value: &Value, text: &mut String) {
     match value {
