@@ -313,8 +313,8 @@ impl Attempt {
         cx: &mut Context<'_>,
         has_better: impl FnOnce(&Self, &mut Context<'_>) -> bool,
     ) -> Option<Fault> {
-        let gives_way =
-            self.run().is_some_and(|run| run.may_be_abandoned(cx)) && has_better(self, cx);
+        let run = self.run().filter(|run| run.fails_over_early(cx))?;
+        let gives_way = run.may_be_abandoned(cx) && has_better(self, cx);
         let State::Running(run) = &mut self.state else { return None };
         if gives_way {
             return Some(run.abandon(cx.now));

@@ -7,9 +7,9 @@ use super::Context;
 use crate::config::{BackendId, Rule};
 use crate::fleet::{Place, Seat};
 use crate::names::{Choice, Signal};
-use crate::policy::routing::{self, Candidate, Plan, View};
+use crate::policy::routing::{self, Candidate, Part, Plan, View};
 use crate::store::keys::ReplicaKey;
-use crate::store::ledger::{Claim, ON_REPLICA, Slot, SlotOption};
+use crate::store::ledger::{CACHED_ON, Claim, ON_REPLICA, Slot, SlotOption};
 use crate::time::Instant;
 
 /// Fixed at dispatch, but for the replica: only Envoy can say where the attempt has arrived.
@@ -59,8 +59,12 @@ impl Choices {
         self.views.iter().find(|view| view.id == id)
     }
 
-    /// Nothing spills past a backend whose slots are not known yet.
-    pub fn await_sizes(&mut self) {
+    /// For a call that can wait. Nothing spills to a backend that is being paced, or past one whose
+    /// slots are not known yet.
+    pub fn limit_overflow(&mut self) {
+        let first = self.plan.candidates.first().map(|candidate| candidate.id);
+        let is_paced = |id| self.views.iter().any(|view| view.id == id && view.is_paced);
+        self.plan.candidates.retain(|it| Some(it.id) == first || !is_paced(it.id));
         let awaits = |it: &&Candidate| self.view(it.id).is_some_and(|view| view.awaits_size);
         if let Some(tier) = self.plan.candidates.iter().filter(awaits).map(|it| it.tier).min() {
             self.plan.candidates.retain(|candidate| candidate.tier <= tier.max(1));
@@ -139,8 +143,11 @@ pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
     let (admission, head) = (&cx.request.rule().admission, cx.request.head());
     let option = |candidate: &Candidate| {
         let (backend, view) = (cx.fleet.backend(candidate.id)?, choices.view(candidate.id));
-        let limit =
-            view.map_or(u32::MAX, |it| if candidate.is_spare { it.spare_slots } else { it.slots });
+        let limit = view.map_or(u32::MAX, |it| match candidate.part {
+            Part::Usual => it.slots,
+            Part::Spare => it.spare_slots,
+            Part::Trial => it.slots.min(it.trial_slots),
+        });
         let (tier, class_limit) = (candidate.tier, admission.batch_part(limit));
         Some(SlotOption { backend: backend.key().into(), tier, limit, class_limit })
     };
@@ -164,6 +171,16 @@ pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
         tenant: head.share.map(|share| (share.into(), most_slots.unwrap_or(u32::MAX))),
         wants,
     }
+}
+
+/// Where a call that finds its pool full would meet its cache.
+pub fn cache(cx: &mut Context<'_>, choices: &Choices) -> Option<SlotOption> {
+    let view = choices.view(choices.plan.candidates.first()?.id).filter(|it| it.is_steered)?;
+    if cx.past.failed > 0 || cx.fleet.in_flight(cx.now, view.key.into()) < view.slots {
+        return None;
+    }
+    let (replica, limit) = cx.fleet.cached_on(cx.now, cx.request, view.id)?;
+    Some(SlotOption { backend: replica.into(), tier: CACHED_ON, limit, class_limit: limit })
 }
 
 pub fn reason(cx: &Context<'_>, choices: &Choices, id: BackendId) -> Reason {

@@ -11,7 +11,7 @@ use super::placement::Placement;
 use super::reporter::Reporter;
 use crate::fleet::health::{Health, LoadWord};
 use crate::fleet::report::{Arrival, Failure, FirstToken, ProbeCost, Report, Sample, SampleSource};
-use crate::names::Cause;
+use crate::names::{Cause, ReplicaChoice};
 use crate::time::{Instant, from_ms, to_ms};
 
 /// A backend does no work on half a request, so an upload that pauses this long gives up its slot.
@@ -224,6 +224,17 @@ impl Running {
         finding != Finding::InTime
     }
 
+    /// An attempt that tests a failing replica needs no `early_failover`: its caller has not asked
+    /// for the risk.
+    pub fn fails_over_early(&self, cx: &Context<'_>) -> bool {
+        let choice = self.placement().seat.choice;
+        cx.request.rule().retry.early_failover
+            || matches!(choice, ReplicaChoice::Probe | ReplicaChoice::LeastBad)
+                && self
+                    .health(cx)
+                    .is_some_and(|it| it.has_open_failure() || it.timing().is_unanswered())
+    }
+
     /// Whether an overdue attempt has waited long enough to give way to another.
     pub fn may_be_abandoned(&self, cx: &Context<'_>) -> bool {
         let least_wait = self.health(cx).map(|health| health.least_wait(cx.now));
@@ -313,11 +324,16 @@ impl Running {
             let mid_stream = self.answer().is_some_and(Answer::has_first_token);
             let failure = match fault {
                 Fault::FirstTokenTimeout(_) => Failure::Silence,
+                Fault::Upstream(Cause::Refused) => Failure::Refused,
                 Fault::Upstream(Cause::KeyRejected) => Failure::Key,
                 Fault::Upstream(Cause::ServerError) => Failure::Error { mid_stream },
                 _ => Failure::Other { mid_stream },
             };
-            self.report(cx, Report::Failed(failure));
+            // A backend that says when to come back is paused for that long, and no longer.
+            let has_asked = self.answer().is_some_and(|it| it.head().retry_after.is_some());
+            if !(has_asked && fault.cause() == Some(Cause::Throttled)) {
+                self.report(cx, Report::Failed(failure));
+            }
             let is_free = fault.cause().is_some()
                 && !mid_stream
                 && cx.now - self.asked < QUICK_FAILURE

@@ -113,10 +113,7 @@ impl Waiting {
             return Turn::Stay;
         }
         self.give_probe_back(cx);
-        self.choices = placement::choices(cx);
-        if self.can_wait && rule.admission.max_queued > 0 {
-            self.choices.await_sizes();
-        }
+        self.choices = self.latest_choices(cx);
         let tested = self
             .choices
             .plan
@@ -165,7 +162,7 @@ impl Waiting {
         let is_there = |candidate: &Candidate| Some(candidate.id) == id;
         let mut asked_for = self.choices.plan.candidates.iter();
         let still_chosen = asked_for.any(|it| is_there(it) && it.choice == Choice::Probe) || {
-            let latest = placement::choices(cx);
+            let latest = self.latest_choices(cx);
             self.choices.home = latest.home;
             latest.plan.candidates.iter().any(is_there)
         };
@@ -187,6 +184,14 @@ impl Waiting {
         self.give_probe_back(cx);
         self.switch(cx.now, None);
         self.waits
+    }
+
+    fn latest_choices(&self, cx: &mut Context<'_>) -> Choices {
+        let mut choices = placement::choices(cx);
+        if self.can_wait && cx.request.rule().admission.max_queued > 0 {
+            choices.limit_overflow();
+        }
+        choices
     }
 
     /// `None` if no replica has room after all, unless it `must` go.
@@ -216,8 +221,10 @@ impl Waiting {
     fn claim(&mut self, cx: &mut Context<'_>) -> Admitted {
         let (request, awaits) = (cx.request, self.choices.plan.awaits);
         let model = awaits.map_or(0, |id| Key::from(request.model_key()) ^ id as u64);
+        let mut claim = placement::claim(cx, self.attempt, &self.choices);
+        claim.wants.extend(placement::cache(cx, &self.choices));
         let entrant = Entrant {
-            claim: placement::claim(cx, self.attempt, &self.choices),
+            claim,
             kind: Key::from(RuleKey::of(&request.rule().name)) ^ model,
             bytes: request.size(),
         };

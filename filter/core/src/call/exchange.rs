@@ -403,7 +403,7 @@ impl Exchange {
 
     /// Leaves a backend whose first token is overdue, if a healthy one can take the call for free.
     fn fail_over_early(&mut self, env: &mut Env<'_>) -> Option<Action> {
-        if !env.request.rule().retry.early_failover || self.client.is_committed() {
+        if self.client.is_committed() {
             return None;
         }
         if self.leg.as_ref().is_some_and(|leg| leg.has_rival() || leg.has_content()) {

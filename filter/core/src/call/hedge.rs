@@ -36,9 +36,12 @@ pub fn due(cx: &Context<'_>, attempt: &Attempt) -> Option<Instant> {
     let after = match cx.request.rule().hedge.after {
         HedgeAfter::Fixed(after) => Some(after),
         _ if placement.cold || cx.request.may_reason_unseen() => None,
-        _ => waits.tail(placement.backend, tokens).or_else(|| {
-            cx.fleet.backend(placement.backend)?.first_token_patience(&placement.rule, tokens)
-        }),
+        _ => {
+            let backend = cx.fleet.backend(placement.backend)?;
+            let tail = waits.tail(placement.backend, tokens);
+            tail.map(|tail| tail.max(backend.longest_prefill(&placement.rule, tokens)))
+                .or_else(|| backend.first_token_patience(&placement.rule, tokens))
+        }
     };
     // A target that has recovered gets this head start, and so wins.
     let early = is_probe(attempt).then(|| {

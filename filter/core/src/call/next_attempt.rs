@@ -1,5 +1,7 @@
 //! Asks the retry policy what is to follow a failed attempt, with snapshots of the call and the fleet.
 
+use core::time::Duration;
+
 use crate::attempt::Context;
 use crate::attempt::fault::Fault;
 use crate::attempt::life::Attempt;
@@ -69,7 +71,7 @@ pub fn after(cx: &mut Context<'_>, failed: &Attempt, fault: Fault, terms: Terms)
     }
     let is_loading = fault.cure() == Cure::LoadedModel;
     let may_await_model = is_loading && !failed.has_outwaited_model(cx);
-    let next = decide(cx, failed, fault.cure(), may_await_model, terms);
+    let next = decide(cx, failed, &fault, may_await_model, terms);
     if is_loading && !may_await_model && !next.decision.verdict.retries() {
         return (next, Fault::ModelLoadTimeout(cx.request.rule().deadlines.model_load));
     }
@@ -82,7 +84,8 @@ pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: boo
         return Verdict::NotRetriable;
     }
     let terms = Terms { fixed: None, methods: None, has_front_hop, payment: Payment::Refused };
-    decide(cx, attempt, Cure::FasterBackend, false, terms).decision.verdict
+    let missed = Fault::FirstTokenTimeout(Duration::ZERO);
+    decide(cx, attempt, &missed, false, terms).decision.verdict
 }
 
 /// Where a hedge beside this attempt could go now.
@@ -95,10 +98,11 @@ pub fn beside(cx: &mut Context<'_>, late: &Attempt) -> Option<Next> {
 fn decide(
     cx: &mut Context<'_>,
     failed: &Attempt,
-    cure: Cure,
+    fault: &Fault,
     may_await_model: bool,
     terms: Terms,
 ) -> Next {
+    let (cure, cause) = (fault.cure(), fault.cause());
     let written = cx.request.rule().retry;
     let settings = if terms.has_front_hop { written } else { Retry { max_attempts: 1, ..written } };
     let targets = targets(cx, failed, cure, terms.methods);
@@ -107,6 +111,7 @@ fn decide(
         retry_after: failed.answer().and_then(|answer| answer.head().retry_after),
         failed: cx.past.failed + 1,
         failed_over: cx.past.failed_over,
+        cause,
         remaining: cx.total_due() - cx.now,
         may_await_model,
         jitter: cx.random.f64(),
@@ -177,7 +182,7 @@ fn target(
     view: View,
     same: bool,
 ) -> Option<Target> {
-    let has_slot = cx.fleet.in_flight(cx.now, view.key.into()) < view.slots;
+    let has_slot = cx.fleet.in_flight(cx.now, view.key.into()) < view.slots && !view.is_paced;
     let (backend, rule) = (cx.fleet.backend(view.id)?, cx.request.rule());
     let model_on = |id: Option<BackendId>| {
         id.and_then(|id| cx.fleet.backend(id)?.settings().model.as_deref()).or(cx.request.model())
@@ -203,7 +208,7 @@ fn target(
         same,
         sibling: false,
         doubtful: false,
-        tried: same || cx.past.has_tried(view.key),
+        tried: same || !view.is_new_to(cx.past),
         barred: would_fail_again || cannot_continue || cx.past.bars(view.key),
         has_slot,
         changes_model: methods.is_some() && !is_same_model,

@@ -7,8 +7,9 @@
 
 use core::time::Duration;
 
-use super::health::{Health, Limits, LoadWord, ServerHealth};
-use super::pool::Pool;
+use super::health::{Health, Limits, LoadWord, ServerHealth, longest_prefill_ms};
+use super::pacing::Pacing;
+use super::pool::{Pool, Turn};
 use super::report::{Failure, Report};
 use super::server::{Pending, Server, Setting, Viewpoint};
 use crate::config::{self, LoadSignal, Rule};
@@ -28,6 +29,7 @@ pub struct Backend {
     key: BackendKey,
     whole: Server,
     pool: Pool,
+    pacing: Pacing,
 }
 
 impl Backend {
@@ -89,6 +91,18 @@ impl Backend {
         Some(from_ms(timing.first_token_bounds(limits, input_tokens)?.1))
     }
 
+    /// The longest that it takes to read a prompt of which it has nothing cached.
+    pub fn longest_prefill(&self, rule: &Rule, input_tokens: u64) -> Duration {
+        let gap_ms = self.health_under(rule).and_then(|it| it.timing().gap_baseline_ms());
+        from_ms(longest_prefill_ms(input_tokens, gap_ms))
+    }
+
+    /// The replica on which this turn's conversation has left a cache, and its slots.
+    pub(super) fn cached_on(&mut self, now: Instant, turn: Turn<'_>) -> Option<(ReplicaKey, u32)> {
+        let slots = self.settings.max_concurrent_per_replica?;
+        Some((self.pool.cached_on(now, turn)?, slots))
+    }
+
     /// The backend as last read.
     pub fn view(&self, from: &Viewpoint<'_>, load: Load<'_>) -> View {
         let whole = self.whole.view(self.setting(), from);
@@ -99,7 +113,7 @@ impl Backend {
         if self.settings.drain && !from.is_pinned {
             view.trouble = Some(Signal::Drained);
         }
-        View { key: self.key, ..view }
+        View { key: self.key, is_paced: self.pacing.is_too_soon(from.now), ..view }
     }
 }
 
@@ -112,6 +126,7 @@ impl Backend {
             key: BackendKey::of(name),
             whole: Server::new(format!("backend {name}"), None, health),
             pool: Pool::new(namespace, name),
+            pacing: Pacing::default(),
             settings,
         }
     }
@@ -148,6 +163,9 @@ impl Backend {
 
     /// Keeps a report for the next write. Says whether it may change where the next request goes.
     pub(super) fn add_report(&mut self, replica: Option<ReplicaKey>, pending: Pending) -> bool {
+        if replica.is_none() {
+            self.pacing.note(pending.at, pending.report);
+        }
         let (pool, setting) = self.pool_mut();
         // Envoy may send the next call to the same host, unless it is told otherwise.
         let pauses_all =

@@ -8,6 +8,7 @@ mod backend;
 mod budgets;
 mod first_tokens;
 pub mod health;
+mod pacing;
 mod pool;
 mod queue;
 pub mod report;
@@ -211,6 +212,16 @@ impl Fleet {
         }
         pool.steering_mut().settle(&plan, wish.turn, seat?);
         seat
+    }
+
+    /// The replica of this pool that has the request's conversation cached, and its slots.
+    pub fn cached_on(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        id: BackendId,
+    ) -> Option<(ReplicaKey, u32)> {
+        self.backends.all_mut().get_mut(id)?.cached_on(now, turn(request)?)
     }
 
     /// Takes in Envoy's word on where an attempt is that was meant for this seat. Gives its real seat.

@@ -66,6 +66,8 @@ pub enum Report {
 pub enum Failure {
     /// No first token came in time.
     Silence,
+    /// Nothing listens on its port.
+    Refused,
     /// It has refused the key that the proxy supplies, as it will for every call.
     Key,
     /// The backend has sent an error, which may be the request's doing.

@@ -1,16 +1,20 @@
 //! One server, a backend or a replica, as a worker knows it: its copy of the health that workers
 //! share, and the reports that it has yet to write.
 
+use core::time::Duration;
 use std::sync::Arc;
 
-use super::health::{Entry, Health, Limits, Loading, ServerHealth, State, Witness};
+use super::health::{Entry, GOOD_PROBES, Health, Limits, Loading, ServerHealth, State, Witness};
 use super::report::{Report, SampleSource};
 use crate::config::{self, Rule};
 use crate::names::Signal;
-use crate::policy::routing::View;
+use crate::policy::routing::{Rank, View};
 use crate::store::Shared;
 use crate::store::keys::{Key, ModelKey, ReplicaKey, RuleKey};
 use crate::time::Instant;
+
+/// A replica that has just failed a trial gets no other for this long.
+const TRIAL_REST: Duration = Duration::from_millis(500);
 
 /// What makes one request see a server differently from another.
 #[derive(Clone, Copy)]
@@ -165,7 +169,29 @@ impl Server {
             view.poll_is_due = loading.poll_is_due(now);
             view.probe_is_due = loading.unpolled_for(now) >= interval;
         }
+        if view.trouble.is_some() {
+            view.trial_slots = self.trial_slots(&view, from);
+        }
         view
+    }
+
+    /// A pool that is short of room cannot wait for probes to bring a replica back.
+    fn trial_slots(&self, view: &View, from: &Viewpoint<'_>) -> u32 {
+        let has_rested = self.health().is_some_and(|it| from.now - it.heard() >= TRIAL_REST);
+        let can_afford_failure =
+            from.may_probe && from.avoids.is_empty() && from.rule.retry.max_attempts > 1;
+        let is_only_uneven = || {
+            view.is(Signal::Cv)
+                && self.health_under(from.rule).is_some_and(|it| it.timing().keeps_pace())
+        };
+        match view.rank() {
+            _ if !view.paused_for.is_zero() => 0,
+            rank if rank == Rank::Loading || view.has_open_failure || view.is_silent => {
+                (has_rested && can_afford_failure).into()
+            }
+            _ if view.share > 0.0 || view.is(Signal::Failures) || is_only_uneven() => u32::MAX,
+            _ => GOOD_PROBES.into(),
+        }
     }
 
     pub fn refresh(&mut self) {

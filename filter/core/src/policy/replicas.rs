@@ -12,9 +12,6 @@ use crate::store::keys::{Key, ReplicaKey};
 const MOST_OVER_MEAN: f64 = 1.25;
 const SLACK: f64 = 4.0;
 
-/// Slow replicas help out once the healthy ones carry this multiple of an even share.
-const OVERWORKED: f64 = 2.0;
-
 /// Without a key, this many replicas are compared.
 const COMPARED: usize = 8;
 
@@ -24,6 +21,8 @@ pub struct Ask {
     pub slow: Vec<ReplicaKey>,
     /// The best first. They serve only if there are no others.
     pub worst: Vec<ReplicaKey>,
+    /// All that are not healthy, with the calls that each may have on trial.
+    pub trials: Vec<(ReplicaKey, u32)>,
     /// Its affinity key.
     pub key: Option<u64>,
     /// A replica that has its cache, whatever the key says.
@@ -61,11 +60,18 @@ pub fn pick(ask: &Ask, in_flight: u32, load: &dyn Fn(ReplicaKey) -> u32) -> Pick
     };
     let any = || least_busy(&ask.healthy, usize::MAX);
     let healthy = healthy.or_else(|| any().filter(has_room).map(|it| (it, Pick::LeastBusy(it))));
-    let even_share = f64::from(in_flight) / (ask.healthy.len() + ask.slow.len()).max(1) as f64;
+    // The bound that the healthy ones would have if none were troubled.
+    let overworked = load_bound(in_flight, ask.healthy.len() + ask.trials.len());
+    if let Some((_, pick)) = healthy.filter(|(replica, _)| load(*replica) < overworked) {
+        return pick;
+    }
+    let open =
+        ask.trials.iter().filter(|(it, slots)| load(*it) < ask.slots.min(*slots).min(overworked));
+    if let Some((replica, _)) = open.min_by_key(|(replica, _)| load(*replica)) {
+        return Pick::Slow(*replica);
+    }
     match (healthy, least_busy(&ask.slow, usize::MAX)) {
-        (Some((replica, pick)), _)
-            if f64::from(load(replica)) < even_share * OVERWORKED + SLACK =>
-        {
+        (Some((replica, pick)), Some(slow)) if load(replica) < 2 * load(slow) + SLACK as u32 => {
             pick
         }
         (_, Some(slow)) if has_room(&slow) => Pick::Slow(slow),

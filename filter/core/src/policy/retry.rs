@@ -8,7 +8,7 @@ use core::time::Duration;
 
 use super::routing::{Rank, View};
 use crate::config::{BackendId, Retry};
-use crate::names::{Signal, Verdict};
+use crate::names::{Cause, Signal, Verdict};
 use crate::sorting::sort_by_key;
 use crate::time::from_ms;
 
@@ -26,7 +26,7 @@ pub enum Cure {
     FasterBackend,
     /// A backend with another model, whose context may be longer.
     OtherModel,
-    /// Another backend. This one has done no work, so the retry adds no load.
+    /// Another backend, which has a key of its own.
     OtherKey,
     /// Another backend, or the same one once it has loaded its model.
     LoadedModel,
@@ -62,6 +62,7 @@ pub struct Case {
     /// Failed attempts, this one included.
     pub failed: u32,
     pub failed_over: bool,
+    pub cause: Option<Cause>,
     /// What remains of `total`.
     pub remaining: Duration,
     /// The backend is loading, and `model_load` has not run out.
@@ -142,8 +143,17 @@ fn retry_now(
     // A pool's replicas tend to fail together, so having tried a sibling does not forfeit it.
     let has_left_backend = targets.iter().any(|other| other.tried && !other.same);
     let is_first = !case.failed_over || (!target.sibling && !has_left_backend);
-    let exempt = !target.same && is_first && target.view.trouble.is_none() && target.has_slot;
-    if !exempt && case.cure != Cure::OtherKey && !pay() {
+    // A sibling with no free slot gets the call only once it has one.
+    let has_room = target.view.trouble.is_none() && (target.has_slot || target.sibling);
+    let exempt = match case.cause {
+        _ if target.same => false,
+        // No work was done, so the retry adds no load.
+        Some(Cause::Refused | Cause::Throttled | Cause::KeyRejected) => true,
+        // In a rolling restart, a call may lose one replica after another.
+        Some(Cause::Connection) if target.sibling => has_room,
+        _ => is_first && has_room,
+    };
+    if !exempt && !pay() {
         return Verdict::BudgetExhausted.into();
     }
     let verdict = match (target.same, target.sibling) {

@@ -26,10 +26,14 @@ pub struct View {
     /// It has failed since its last success. For a pool: all its healthy replicas have.
     pub has_open_failure: bool,
     pub last_served: Option<Instant>,
+    /// The calls that it may have while it is troubled, if the healthy ones have no room.
+    pub trial_slots: u32,
     pub probe_is_due: bool,
     /// Its last probe was good, or the next is long overdue.
     pub probe_is_pressing: bool,
     pub paused_for: Duration,
+    /// Its pause is over, but it has had another call too lately to take one that can wait.
+    pub is_paced: bool,
     /// It has been loading for longer than `model_load`.
     pub load_expired: bool,
     /// It is loading, and a request with nowhere else to go may ask again.
@@ -66,9 +70,11 @@ impl Default for View {
             is_silent: false,
             has_open_failure: false,
             last_served: None,
+            trial_slots: 0,
             probe_is_due: false,
             probe_is_pressing: false,
             paused_for: Duration::ZERO,
+            is_paced: false,
             load_expired: false,
             poll_is_due: false,
             excess: 0.0,
@@ -128,6 +134,11 @@ impl View {
         self.trouble == Some(signal)
     }
 
+    /// Whether the call has not been there, or can be sent to a healthy replica where it has not.
+    pub fn is_new_to(&self, past: &CallRecord) -> bool {
+        !past.has_tried(self.key) || (self.has_siblings && self.names_healthy_replica)
+    }
+
     fn is_worse_than(&self, other: &Self) -> bool {
         self.typical_answer_ms.zip(other.typical_answer_ms).is_some_and(|(own, other)| own > other)
     }
@@ -139,13 +150,22 @@ pub struct Candidate {
     /// The lowest tier with a free slot serves.
     pub tier: u16,
     pub choice: Choice,
-    /// It stands for a healthy pool's slow replicas.
-    pub is_spare: bool,
+    pub part: Part,
+}
+
+/// Which of a backend's slots a candidate stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Usual,
+    /// Those of a healthy pool's slow replicas too.
+    Spare,
+    /// The few that a fallback has while it is on its way back.
+    Trial,
 }
 
 impl Candidate {
     fn new(id: BackendId, tier: u16, choice: Choice) -> Self {
-        Self { id, tier, choice, is_spare: false }
+        Self { id, tier, choice, part: Part::Usual }
     }
 }
 
@@ -167,7 +187,7 @@ impl Plan {
 
     /// Puts a backend before all others, wherever it stood.
     pub fn put_first(&mut self, id: BackendId, choice: Choice) {
-        self.candidates.retain(|candidate| candidate.id != id || candidate.is_spare);
+        self.candidates.retain(|candidate| candidate.id != id || candidate.part == Part::Spare);
         self.candidates.insert(0, Candidate::new(id, 0, choice));
     }
 
@@ -184,7 +204,7 @@ impl Plan {
                     self.candidates.iter().map(|it| it.tier).filter(|it| *it < u16::MAX).max();
                 self.candidates.push(Candidate {
                     tier: last.unwrap_or(0) + 1,
-                    is_spare: true,
+                    part: Part::Spare,
                     ..own
                 });
             }
@@ -235,7 +255,7 @@ pub fn plan_after(past: &CallRecord, views: &mut Vec<View>) -> Plan {
     if let Some(next) = views.iter().filter(serves).find(|view| past.goes_next_to(view.key)) {
         // A retry goes where its verdict said. If that backend is full, it may go to one that the
         // call has not tried, but never back to one that it has.
-        let untried = |id| views.iter().any(|view| view.id == id && !past.has_tried(view.key));
+        let untried = |id| views.iter().any(|view| view.id == id && view.is_new_to(past));
         plan.candidates.retain(|candidate| untried(candidate.id));
         plan.put_first(next.id, Choice::Retry);
     } else if let (None, [first, _, ..]) = (past.verdict, &mut *plan.candidates) {
@@ -279,6 +299,12 @@ pub fn plan(views: &[View]) -> Plan {
             view.id,
             if view.trouble.is_none() { Choice::Fallback } else { Choice::LeastBad },
         );
+    }
+
+    let is_mending = |it: &&&View| it.is(Signal::Failures) && !it.has_open_failure;
+    for view in rest.iter().filter(is_mending).filter(|view| at_home && !view.preferred) {
+        plan.then(view.id, Choice::LeastBad);
+        plan.candidates.last_mut().into_iter().for_each(|last| last.part = Part::Trial);
     }
 
     if plan.candidates.is_empty() {

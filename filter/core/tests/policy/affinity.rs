@@ -8,12 +8,12 @@ use tokenclock_core::sim::Cluster;
 use crate::pools::{HOSTS, distinct, pool, saying, steered, tried, warm};
 use crate::prelude::{test, *};
 
-fn system(tenant: usize) -> String {
+pub fn system(tenant: usize) -> String {
     format!("You work for tenant {tenant}. ").repeat(200)
 }
 
 /// A conversation's turn, counted from 0.
-fn turn(system: &str, conversation: usize, turn: usize) -> Ask {
+pub fn turn(system: &str, conversation: usize, turn: usize) -> Ask {
     let mut messages = vec![json!({ "role": "system", "content": system })];
     for earlier in 0..=turn {
         messages.push(

@@ -116,6 +116,16 @@ fn auto_hedges_about_one_call_in_twenty_and_rescues_a_stuck_one() {
 }
 
 #[test]
+fn auto_does_not_hedge_a_miss_of_the_prompt_cache() {
+    let mut sim = hedging(json!({ "hedge": { "after": "auto" } }));
+    let long = Ask::chat().prompt(3000);
+    sim.traffic(&long, 30, 500);
+    // With gaps of 20 ms, 3,000 tokens may take 600 ms.
+    assert_eq!(sim.play("a", [Script::answers(550, 20)]).call(long.clone()).route(), ["a"]);
+    assert_eq!(sim.play("a", [Script::answers(900, 20)]).call(long).route(), ["a", "b"]);
+}
+
+#[test]
 fn a_stuck_backend_is_left_its_probes_cost_little_and_it_returns() {
     let mut sim = hedging(json!({ "routing": { "probe_interval": "1s" } }));
     sim.traffic(&Ask::chat(), 20, 200);

@@ -21,6 +21,7 @@ mod properties;
 mod relay;
 mod retries;
 mod routing;
+mod shortage;
 mod state;
 mod tenants;
 mod worlds;

@@ -52,11 +52,11 @@ fn replicas(sim: &mut Sim) -> Vec<ReplicaStatus> {
     sim.status().backends.remove(0).replicas
 }
 
-fn states(sim: &mut Sim) -> Vec<String> {
+pub fn states(sim: &mut Sim) -> Vec<String> {
     replicas(sim).into_iter().map(|it| format!("{} {}", it.address, it.health.state)).collect()
 }
 
-fn refuses() -> Script {
+pub fn refuses() -> Script {
     Script::silent().then(Step::Reset(Cause::Refused))
 }
 
@@ -245,7 +245,7 @@ fn a_replicas_retry_after_pauses_it_alone() {
     assert_eq!(tried("a1", calls), 1);
 }
 
-fn most_at_once(host: &str, calls: &[Story]) -> usize {
+pub fn most_at_once(host: &str, calls: &[Story]) -> usize {
     let visits = || calls.iter().flat_map(|call| &call.visits).filter(|visit| visit.0 == host);
     visits()
         .map(|one| visits().filter(|it| it.1 <= one.1 && one.1 < it.2).count())

@@ -5,7 +5,7 @@ use core::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Evidence, Served};
-use crate::fleet::report::SampleSource;
+use crate::fleet::report::{Failure, SampleSource};
 use crate::recent::RecentCounts;
 use crate::time::Instant;
 
@@ -43,8 +43,15 @@ impl Failures {
         self.mid_stream
     }
 
-    pub fn note_mid_stream(&mut self) {
-        self.mid_stream = true;
+    pub fn note_kind(&mut self, failure: Failure) {
+        match failure {
+            Failure::Error { mid_stream } | Failure::Other { mid_stream } => {
+                self.mid_stream |= mid_stream
+            }
+            // The whole server has stopped, so any tokens will show that it runs again.
+            Failure::Silence => self.mid_stream = false,
+            Failure::Refused | Failure::Key => {}
+        }
     }
 
     /// Says whether the backend is failing.

@@ -7,6 +7,7 @@ use crate::config::{self, Routing};
 
 /// A replica does much worse than its siblings at this multiple of their CV or their mean gap.
 const MUCH_WORSE: f64 = 3.0;
+const CLEARLY_WORSE: f64 = 1.5;
 
 /// However even and fast its siblings are, this much is no trouble to a reader.
 const LOWEST_CV_LIMIT: f64 = 0.5;
@@ -20,6 +21,8 @@ pub struct Limits<'a> {
     pub cv_is_absolute: bool,
     /// A limit on the mean gap besides the one that follows from the baseline.
     pub max_gap_ms: Option<f64>,
+    /// Above this CV, pauses are not put down to other proxies' prompts, which its siblings get too.
+    pub most_unseen_cv: f64,
     /// Trouble in its timing is load only once it has lasted this long.
     pub patience: Duration,
 }
@@ -31,6 +34,7 @@ impl<'a> Limits<'a> {
             max_cv: backend.max_observed_cv.unwrap_or(routing.max_observed_cv),
             cv_is_absolute: backend.max_observed_cv.is_some() || routing.max_cv_is_written,
             max_gap_ms: None,
+            most_unseen_cv: f64::INFINITY,
             patience: Duration::ZERO,
         }
     }
@@ -48,6 +52,7 @@ impl<'a> Limits<'a> {
         Self {
             max_cv: if self.cv_is_absolute { self.max_cv } else { relative_cv },
             max_gap_ms: Some((gap_ms * slowdown).max(gap_ms + LEAST_GAP_EXCESS_MS)),
+            most_unseen_cv: cv * CLEARLY_WORSE,
             ..self
         }
     }

@@ -13,7 +13,8 @@ mod standing;
 
 pub use limits::Limits;
 pub use loading::{LoadWord, Loading};
-pub use standing::{Health, State};
+pub use signals::longest_prefill_ms;
+pub use standing::{GOOD_PROBES, Health, State};
 
 use core::time::Duration;
 
@@ -60,6 +61,8 @@ struct Tail {
     loading_models: Vec<(ModelKey, Loading)>,
     /// It has refused the proxy's key, and served nothing since.
     refuses_key: bool,
+    /// When it last refused a connection, if it is a replica and has not answered since.
+    refused: Option<Instant>,
 }
 
 impl Tail {
@@ -210,6 +213,8 @@ impl ServerHealth {
     pub fn judge(&mut self, entry: Entry<'_>) -> (Report, Option<String>) {
         let Entry { at, rule, limits, by, report } = entry;
         self.note_activity(at, report);
+        let before = self.rule(rule).unwrap_or(&Health::default()).standing(at);
+        self.notice_restart(entry);
         let Some(report) = self.explain(entry) else { return (report, None) };
         let limits = limits.allowing(self.tail.prefill.longest_burst(at));
         let refused_key = self.tail.refuses_key;
@@ -217,7 +222,6 @@ impl ServerHealth {
         self.tail.refuses_key |= is_refusal;
         let mut costly_probes = self.tail.costly_probes;
         let news = self.with_rule(rule, |health| {
-            let before = health.standing(at);
             match report {
                 Report::Probed(cost) => {
                     health.end_probe(at, limits, by, cost, &mut costly_probes);
@@ -240,6 +244,24 @@ impl ServerHealth {
             self.tail.siblings.note(at, from.replica, rule, from.pace);
         }
         self.with_rule(rule, |health| health.learn(at, limits, by, report, from.is_healthy));
+    }
+
+    /// A replica that answers after it has refused connections is a new process, with no past.
+    fn notice_restart(&mut self, Entry { at, by, report, .. }: Entry<'_>) {
+        match report {
+            Report::Failed(Failure::Refused) if self.tail.replica.is_some() => {
+                self.tail.refused = Some(at);
+            }
+            Report::FirstToken(_, Arrival::InTime)
+            | Report::Gaps { .. }
+            | Report::Completed { .. }
+                if self.tail.refused.take_if(|refused| by.dispatched >= *refused).is_some() =>
+            {
+                self.rules.iter_mut().for_each(|(_, health)| health.start_afresh(by.dispatched));
+                self.tail.costly_probes = 0;
+            }
+            _ => {}
+        }
     }
 
     fn note_activity(&mut self, at: Instant, report: Report) {

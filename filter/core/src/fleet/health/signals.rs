@@ -168,12 +168,18 @@ impl Timing {
         Some(own.min(limits.max_gap_ms.unwrap_or(own)))
     }
 
-    /// Whether ordinary prompts explain a window's pauses. Those that the proxy has not seen are only
-    /// taken for ordinary while the gaps are not much longer than usual.
-    fn excuses_cv(&self, limits: Limits<'_>, sample: Sample) -> bool {
+    /// Whether the mean gap is not much longer than usual.
+    pub fn keeps_pace(&self) -> bool {
         let is_usual = |(gap, normal): (f64, f64)| gap <= normal * USUAL_SLOWDOWN;
-        let at_usual_pace = self.gap_ms().zip(self.gap_baseline.ms()).is_none_or(is_usual);
-        let allowed_ms = sample.excused_ms + if at_usual_pace { sample.unseen_ms } else { 0.0 };
+        self.gap_ms().zip(self.gap_baseline.ms()).is_none_or(is_usual)
+    }
+
+    /// Whether ordinary prompts explain a window's pauses. Those that the proxy has not seen are only
+    /// taken for ordinary while the server keeps its pace, and does not stand out among its siblings.
+    fn excuses_cv(&self, limits: Limits<'_>, sample: Sample) -> bool {
+        let stands_out = self.settled_cv().is_some_and(|cv| cv > limits.most_unseen_cv);
+        let unseen_ms = if self.keeps_pace() && !stands_out { sample.unseen_ms } else { 0.0 };
+        let allowed_ms = sample.excused_ms + unseen_ms;
         !limits.cv_is_absolute && sample.pauses.count > 0 && sample.pauses.lost_ms <= allowed_ms
     }
 

@@ -13,7 +13,7 @@ use crate::fleet::report::{Arrival, Failure, FirstToken, ProbeCost, Report, Samp
 use crate::names::Signal;
 use crate::time::Instant;
 
-const GOOD_PROBES: u8 = 3;
+pub const GOOD_PROBES: u8 = 3;
 
 /// After probes that cost their callers time, the next waits for up to this many probe intervals.
 const LONGEST_PROBE_WAIT: u32 = 12;
@@ -155,6 +155,13 @@ impl Health {
 
     pub fn is_spotless(&self, now: Instant) -> bool {
         self.state == State::Healthy && self.failures.is_clear() && now >= self.paused_until
+    }
+
+    /// The process that had the trouble has gone, and another has taken its place.
+    pub fn start_afresh(&mut self, now: Instant) {
+        let mut timing = Timing::default();
+        timing.adopt_baselines(&self.timing);
+        *self = Self { since: now, timing, generation_ms: self.generation_ms, ..Self::default() };
     }
 
     pub fn adopt_baselines(&mut self, from: &Self) {
@@ -369,11 +376,7 @@ impl Health {
                 return;
             }
             Report::Failed(failure) => {
-                if let Failure::Error { mid_stream: true } | Failure::Other { mid_stream: true } =
-                    failure
-                {
-                    self.failures.note_mid_stream();
-                }
+                self.failures.note_kind(failure);
                 let returning = current && matches!(self.state, State::Returning { .. });
                 let failing =
                     self.failures.add(now, by, &served, returning) || failure == Failure::Key;

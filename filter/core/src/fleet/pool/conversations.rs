@@ -33,8 +33,15 @@ pub struct Conversation {
     input_tokens: u32,
     /// Which of them is the key. It stays, however common that prefix becomes.
     depth: u8,
-    /// Where its cache is, if Envoy or the load chose that and not the key.
-    stray: Option<ReplicaKey>,
+    cache: Option<Cache>,
+}
+
+/// Where a conversation's latest turn went.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Cache {
+    pub replica: ReplicaKey,
+    /// Envoy or the load chose that, and not the key.
+    pub has_strayed: bool,
 }
 
 /// What is known of a call's conversation.
@@ -42,7 +49,7 @@ pub struct Known {
     pub key: u64,
     /// An earlier turn has left a cache.
     pub has_cache: bool,
-    pub stray: Option<ReplicaKey>,
+    pub cache: Option<Cache>,
     depth: u8,
 }
 
@@ -94,17 +101,17 @@ impl Conversations {
         Some(Known {
             key: *turn.prefixes.get(depth)?,
             has_cache: earlier.is_some(),
-            stray: earlier.and_then(|earlier| earlier.stray),
+            cache: earlier.and_then(|earlier| earlier.cache),
             depth: depth as u8,
         })
     }
 
-    pub fn remember(&mut self, turn: Turn<'_>, known: &Known, stray: Option<ReplicaKey>) {
+    pub fn remember(&mut self, turn: Turn<'_>, known: &Known, cache: Option<Cache>) {
         self.pending.push(Conversation {
             prefixes: turn.prefixes.iter().map(|prefix| *prefix as u16).collect(),
             input_tokens: turn.input_tokens.try_into().unwrap_or(u32::MAX),
             depth: known.depth,
-            stray,
+            cache,
         });
         if !self.is_full() || self.pending.len() > REMEMBERED {
             self.write();

@@ -342,6 +342,11 @@ impl Pool {
         })
     }
 
+    pub(super) fn cached_on(&mut self, now: Instant, turn: Turn<'_>) -> Option<ReplicaKey> {
+        let replica = self.steering.cached_on(now, turn, self.hosts()?)?;
+        self.replica(replica).filter(|it| !it.is_absent && !it.is_watched).map(Replica::key)
+    }
+
     pub(super) fn note_probe(&mut self) {
         self.steering.note_probe();
     }

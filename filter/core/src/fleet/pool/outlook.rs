@@ -114,6 +114,11 @@ impl<'a> Outlook<'a> {
         self.watched.iter().map(|(key, it)| (*key, it.rank(), it.has_open_failure))
     }
 
+    /// The troubled replicas, with the calls that each may have on trial.
+    pub fn trials(&self) -> Vec<(ReplicaKey, u32)> {
+        self.troubled().map(|(key, view)| (*key, view.trial_slots)).collect()
+    }
+
     /// Of the troubled replicas, the one that should serve.
     fn least_bad(&self) -> Option<(ReplicaKey, View)> {
         self.troubled().min_by(|(_, one), (_, other)| one.compare(other)).copied()
@@ -189,15 +194,17 @@ impl<'a> Outlook<'a> {
     }
 
     /// The ledger counts a backend's slots as one, so those in use on other replicas are added to
-    /// those of the replicas up to this rank.
+    /// those of the replicas up to this rank. So are the slots for trials.
     fn slots(&self, each: u32, rank: Rank, load: Load<'_>) -> u32 {
         if !self.terms.steers || self.maker.is_some() {
             return each.saturating_mul(self.hosts.max(1));
         }
-        let worse = || self.watched.iter().filter(|(_, view)| view.rank() > rank).map(|it| it.0);
+        let worse = || self.watched.iter().filter(|(_, view)| view.rank() > rank);
         let usable = self.reachable().saturating_sub(worse().count() as u32).max(1);
         let absent = self.replicas.iter().filter(|it| it.is_absent).map(|replica| replica.key);
-        let others = worse().chain(absent).chain(self.avoided.iter().copied());
-        others.map(|key| load(key.into())).fold(each.saturating_mul(usable), u32::saturating_add)
+        let closed = absent.chain(self.avoided.iter().copied()).map(|key| load(key.into()));
+        let on_trial =
+            worse().map(|(key, view)| load((*key).into()).max(view.trial_slots.min(each)));
+        closed.chain(on_trial).fold(each.saturating_mul(usable), u32::saturating_add)
     }
 }

@@ -1,6 +1,6 @@
 //! Whether an attempt in a pool is sent to a replica or left to Envoy, and by which key.
 
-use super::conversations::{Conversation, Conversations, Known, Turn};
+use super::conversations::{Cache, Conversation, Conversations, Known, Turn};
 use super::discovery::Discovery;
 use super::members::Members;
 use super::outlook::{Outlook, Terms};
@@ -157,15 +157,17 @@ impl Steering {
         }
         let known =
             wish.turn.and_then(|it| self.conversations.look_up(from.now, it, outlook.hosts));
-        let (has_cache, stray) =
-            known.as_ref().map_or((false, None), |it| (it.has_cache, it.stray));
+        let (has_cache, cache) =
+            known.as_ref().map_or((false, None), |it| (it.has_cache, it.cache));
+        let has_strayed = cache.is_some_and(|cache| cache.has_strayed);
         let mut worst = if best > Some(Rank::Slow) { outlook.worst() } else { Vec::new() };
         // After an outage, those that have answered again share the load.
         offers.extend(
             worst.extract_if(.., |(_, is_mending)| *is_mending).map(|it| (it.0, Rank::Slow, false)),
         );
-        if has_unknown && !wish.is_retry && stray.is_none() && self.discovery.is_turn(has_cache) {
-            (healthy, offers, worst) = Default::default();
+        let mut trials = outlook.trials();
+        if has_unknown && !wish.is_retry && !has_strayed && self.discovery.is_turn(has_cache) {
+            (healthy, offers, worst, trials) = Default::default();
         }
         let is_sound = |&(_, rank, failed): &(_, Rank, bool)| rank == Rank::Healthy && !failed;
         if wish.is_retry && (!healthy.is_empty() || offers.iter().any(is_sound)) {
@@ -177,8 +179,9 @@ impl Steering {
             healthy,
             slow: of_rank(Rank::Slow).collect(),
             worst: worst.into_iter().map(|(replica, _)| replica).collect(),
+            trials,
             key: known.as_ref().map(|known| known.key),
-            cached_on: stray,
+            cached_on: cache.map(|cache| cache.replica),
             turn: self.calls,
             slots: wish.slots,
         };
@@ -191,17 +194,23 @@ impl Steering {
             self.discovery.spend();
         }
         if let (Plan::Open { known: Some(known), .. }, Some(turn)) = (plan, turn) {
-            let stray = seat
-                .replica
-                .filter(|it| seat.choice == ReplicaChoice::Spill || Some(*it) == known.stray);
-            self.conversations.remember(turn, known, stray);
+            let cache = |replica| {
+                let stays_astray =
+                    known.cache.is_some_and(|it| it.has_strayed && it.replica == replica);
+                Cache { replica, has_strayed: stays_astray || seat.choice == ReplicaChoice::Spill }
+            };
+            self.conversations.remember(turn, known, seat.replica.map(cache));
         }
+    }
+
+    pub fn cached_on(&mut self, now: Instant, turn: Turn<'_>, hosts: u32) -> Option<ReplicaKey> {
+        Some(self.conversations.look_up(now, turn, hosts)?.cache?.replica)
     }
 
     /// Envoy has chosen this replica for a turn, so the next turn should follow it there.
     pub fn note_stray(&mut self, now: Instant, turn: Turn<'_>, hosts: u32, replica: ReplicaKey) {
         if let Some(known) = self.conversations.look_up(now, turn, hosts) {
-            self.conversations.remember(turn, &known, Some(replica));
+            self.conversations.remember(turn, &known, Some(Cache { replica, has_strayed: true }));
         }
     }
 

@@ -9,6 +9,7 @@ mod order;
 mod slots;
 mod table;
 
+pub(crate) use slots::CACHED_ON;
 pub use slots::{Admitted, Claim, Entrant, Load, ON_REPLICA, QueueLimits, Slot, SlotOption};
 pub(crate) use table::Table;
 

@@ -1,13 +1,19 @@
 //! Who gets a free slot, and who a place in a full queue.
 //!
 //! Interactive calls go first. Then tenants take turns, the one with the fewest slots first, and a
-//! tenant's calls go in order of arrival.
+//! tenant's calls go in order of arrival, but for a head start.
+
+use core::time::Duration;
 
 use super::lines::Size;
 use super::slots::{Account, Claim, Counts, Entrant, QueueLimits, Slot};
 use super::table::{Front, Table};
 use crate::names::Class;
 use crate::store::keys::Key;
+
+/// A call whose prompt is cached where the slot is free passes those that came up to this much sooner.
+/// It spares the GPU a prefill, and so shortens the whole queue.
+const HEAD_START: Duration = Duration::from_secs(2);
 
 /// All workers' slots and lines, as one of them sees them.
 pub(super) struct Scene<'a> {
@@ -118,6 +124,8 @@ impl<'a> Scene<'a> {
     fn rank(&self, owner: u64, claim: &Claim) -> impl Ord + use<> {
         let standing =
             |tenant| (self.taken(Account::Tenant(tenant)), self.table.queue.turn_of(tenant));
-        (claim.class, claim.tenant_key().map(standing), claim.since, owner, claim.attempt)
+        let meets_cache = claim.meets_cache(|account| self.taken(account));
+        let since = if meets_cache { claim.since } else { claim.since + HEAD_START };
+        (claim.class, claim.tenant_key().map(standing), since, owner, claim.attempt)
     }
 }

@@ -13,6 +13,9 @@ pub type Load<'a> = &'a dyn Fn(Key) -> u32;
 /// release 0.1.0 it is one more backend, which only that claim wants.
 pub const ON_REPLICA: u16 = u16::MAX - 1;
 
+/// Nor is one with this tier. It names the replica that has the request's prompt cached.
+pub const CACHED_ON: u16 = u16::MAX - 2;
+
 /// A backend on which a request would take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotOption {
@@ -124,6 +127,11 @@ impl Claim {
         Slot { backend, replica: None, class: self.class, tenant: self.tenant_key() }
     }
 
+    pub(super) fn meets_cache(&self, taken: impl Fn(Account) -> u32) -> bool {
+        let is_free = |it: &SlotOption| taken(Account::Backend(it.backend)) < it.limit;
+        self.wants.iter().any(|option| option.tier == CACHED_ON && is_free(option))
+    }
+
     pub(super) fn best_slot(&self, taken: impl Fn(Account) -> u32) -> Option<Slot> {
         if self.tenant.is_some_and(|(tenant, limit)| taken(Account::Tenant(tenant)) >= limit) {
             return None;
@@ -133,7 +141,8 @@ impl Claim {
         {
             return None;
         }
-        let backends = self.wants.iter().filter(|option| option.tier != ON_REPLICA);
+        let backends =
+            self.wants.iter().filter(|option| !matches!(option.tier, ON_REPLICA | CACHED_ON));
         let with_room = backends.filter_map(|option| {
             let busy = taken(Account::Backend(option.backend));
             let class_fits = self.class == Class::Interactive
