@@ -158,7 +158,7 @@ fn an_answer_that_has_used_up_its_cap_ends_with_length() {
 #[test]
 fn continuations_on_one_failing_server_stay_within_the_retry_budget() {
     let mut sim = continuing(json!({ "routing": { "fallback": [] } }));
-    let calls = sim.play("a", [resets(&START)]).traffic(&Ask::chat().prompt(10), 100, 10);
+    let calls = sim.play("a", [resets(&[WHOLE])]).traffic(&Ask::chat().prompt(10), 100, 10);
     let extra = calls.iter().map(|call| call.visits.len() - 1).sum::<usize>();
     assert!((15..=26).contains(&extra), "{extra} continuations");
 }

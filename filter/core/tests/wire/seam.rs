@@ -181,6 +181,12 @@ fn output_that_may_or_may_not_be_an_echo_is_not_delivered() {
     assert_eq!(joined(&["1"], Partial, &["1", "0"]), Err(Diverged));
     assert_eq!(joined(&["1"], Prefix, &["1", "0"]).unwrap(), "10");
     assert_eq!(joined(&["=-=-=-=-=-"], Partial, &["=-=-=-=-=-", "="]), Err(Diverged));
+    let short = [" stone", " east"];
+    assert_eq!(joined(&short, ContinueFinalMessage, &[" stone", " east", " a"]), Err(Diverged));
+    assert_eq!(
+        joined(&short, ContinueFinalMessage, &[" stone east", " a"]).unwrap(),
+        " stone east a"
+    );
     let story = ["Once upon a time there was", " a king"];
     assert_eq!(joined(&story, Partial, &[story[0], " a frog"]), Err(Diverged));
     assert_eq!(joined(&story, Partial, &[story[0]]), Err(Diverged));

@@ -13,7 +13,7 @@ const RESTART: usize = 24;
 pub enum Overlap {
     /// The output may be the prefill again, which ends at `end`. So far it has been `from..at`,
     /// and that is held back.
-    Echo { from: usize, at: usize, end: usize, is_expected: bool },
+    Echo { from: usize, at: usize, end: usize, method: Continuation },
     /// The output must be the rest of the text.
     Replay { at: usize },
     /// The output may be the white space that the prefill has left out.
@@ -32,8 +32,7 @@ pub struct Step {
 
 impl Overlap {
     pub fn echo(prefill: &str, method: Continuation) -> Self {
-        let is_expected = method == Continuation::Prefix;
-        Self::Echo { from: 0, at: 0, end: prefill.len(), is_expected }
+        Self::Echo { from: 0, at: 0, end: prefill.len(), method }
     }
 
     pub fn is_passed(&self) -> bool {
@@ -61,7 +60,7 @@ impl Overlap {
                     return Err(Diverged);
                 }
             }
-            Self::Echo { mut from, mut at, end, is_expected } => {
+            Self::Echo { mut from, mut at, end, method } => {
                 let prefill = text.get(..end).unwrap_or_default();
                 // A template may have trimmed the prefill's start as well.
                 if at == 0 && piece.bytes().next().is_some_and(|byte| !byte.is_ascii_whitespace()) {
@@ -70,13 +69,21 @@ impl Overlap {
                 }
                 let same = same_start(prefill.get(at..).unwrap_or_default(), piece);
                 if at + same == end {
-                    if !is_expected && could_recur(part(text, from, end)) {
+                    let is_doubtful = match method {
+                        Continuation::Prefix => false,
+                        // These servers echo no stream, so the model has written it, token by token.
+                        Continuation::ContinueFinalMessage if at > from && end - from < RESTART => {
+                            true
+                        }
+                        _ => could_recur(part(text, from, end)),
+                    };
+                    if is_doubtful {
                         return Err(Diverged);
                     }
                     step.ends_echo = true;
                     step.new_text = self.skip_space(text, end, after(piece, same));
                 } else if same == piece.len() {
-                    *self = Self::Echo { from, at: at + same, end, is_expected };
+                    *self = Self::Echo { from, at: at + same, end, method };
                 } else if at + same - from >= RESTART {
                     return Err(Diverged);
                 } else {
