@@ -10,10 +10,10 @@ BENCH := LITELLM=$(PEERS)/bin/litellm VLLM_ROUTER=$(PEERS)/bin/vllm-router SMG=$
 
 LINT_TARGETS += $(TARGET_DIR)/floor.wasm
 
-.PHONY: bench bench-released bench-floor bench-tail
+.PHONY: bench bench-released bench-floor bench-tail bench-rehearsal
 
-bench: build $(PEERS)/installed ## Measure what the filter costs; ARGS="tokens idle" picks measures
-	$(BENCH) cost $(ARGS)
+bench: build $(TARGET_DIR)/floor.wasm $(PEERS)/installed ## Measure what the filter costs; ARGS="tokens idle" picks measures
+	$(BENCH) cost --floor $(TARGET_DIR)/floor.wasm $(ARGS)
 
 # released.mk is included after this file, so its variable is expanded only in the recipe.
 bench-released: build released-wasm ## Compare the filter's cost with the last release's, side by side
@@ -30,6 +30,10 @@ $(TARGET_DIR)/floor.wasm: testbed/src/lab/bench/cost/floor.wat
 
 bench-tail: build $(PEERS)/installed $(SMG_HOME)/installed ## Compare answers under faults with Envoy, LiteLLM and smg
 	$(BENCH) tail $(ARGS)
+
+bench-rehearsal: filter ## Play that workload on a simulated clock (CONTENDERS=file, TIMELINES=folder)
+	CONTENDERS=$(abspath $(CONTENDERS)) TIMELINES=$(abspath $(TIMELINES)) \
+		cargo test --locked --release -p tokenclock --lib tail::rehearsal::figures -- --ignored --nocapture
 
 $(SMG_HOME)/installed:
 	python3 -m venv $(SMG_HOME)

@@ -9,7 +9,7 @@ mod streams;
 mod tokens;
 mod waiters;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
@@ -27,6 +27,9 @@ pub struct Args {
     /// Compare with this module, and not with bare Envoy: tokens, first-token, prompt, memory and module
     #[arg(long, value_name = "FILE.wasm")]
     against: Option<PathBuf>,
+    /// Also measure tokens and first-token with this module, which is floor.wat assembled
+    #[arg(long, value_name = "FILE.wasm", conflicts_with = "against")]
+    floor: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -76,12 +79,12 @@ impl Measure {
         }
     }
 
-    async fn run(self, rounds: usize) -> Result<Vec<Row>> {
+    async fn run(self, rounds: usize, floor: Option<&Path>) -> Result<Vec<Row>> {
         match self {
-            Self::Tokens => tokens::against_bare(rounds).await,
+            Self::Tokens => tokens::against_bare(rounds, floor).await,
             Self::Peers => tokens::against_peers(rounds).await,
             Self::Workers => tokens::workers(rounds).await,
-            Self::FirstToken => requests::first_token(rounds).await,
+            Self::FirstToken => requests::first_token(rounds, floor).await,
             Self::Seam => seam::delay(rounds).await,
             Self::Prompt => requests::prompt(rounds).await,
             Self::Replicas => replicas::many_against_few(rounds).await,
@@ -109,7 +112,7 @@ pub async fn run(args: Args) -> Result<()> {
         println!("\n{}: {}\n", value.get_name(), value.get_help().cloned().unwrap_or_default());
         let rows = match &comparison {
             Some(comparison) => measure.compare(comparison).await?,
-            None => measure.run(rounds).await?,
+            None => measure.run(rounds, args.floor.as_deref()).await?,
         };
         let mut table = table(["Case", "Median (range)", "Ratio within a round", "Target"]);
         println!("{}", table.add_rows(rows.iter().map(Row::cells)));

@@ -1,5 +1,7 @@
 //! What a call costs once, and how costs grow with sizes.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::rig::{self, USUAL_PROMPT};
@@ -39,21 +41,28 @@ pub async fn short_calls<const N: usize>(
     Ok(columns(&medians).map(|rounds| columns(&rounds)))
 }
 
-pub async fn first_token(rounds: usize) -> Result<Vec<Row>> {
+pub async fn first_token(rounds: usize, floor: Option<&Path>) -> Result<Vec<Row>> {
     let backend = instant_backend().await?;
-    let proxies = rig::all(|setup| rig::spec(setup, &backend)).await?;
-    let [[bare, bare_cpu], [one, one_cpu], [two, two_cpu], [relay, relay_cpu]] =
-        short_calls(rounds, &proxies).await?;
-    Ok(vec![
-        Row::new("bare Envoy", "µs", &bare),
-        Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.3),
-        Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(2.0),
-        Row::new("relay", "µs", &relay).versus("bare", &bare),
-        Row::new("bare Envoy: CPU per call", "µs", &bare_cpu),
-        Row::new("one hop: CPU per call", "µs", &one_cpu).versus("bare", &bare_cpu),
-        Row::new("two hops: CPU per call", "µs", &two_cpu).versus("bare", &bare_cpu),
-        Row::new("relay: CPU per call", "µs", &relay_cpu).versus("bare", &bare_cpu),
-    ])
+    let spec = |setup| rig::spec(setup, &backend);
+    let all: Vec<_> = match floor {
+        Some(floor) => short_calls(rounds, &rig::with_floors(floor, spec).await?).await?.into(),
+        None => short_calls(rounds, &rig::all(spec).await?).await?.into(),
+    };
+    let ([bare, bare_cpu], own, floors) = (&all[0], &all[1..4], &all[4..]);
+    let mut rows = vec![
+        Row::new("bare Envoy", "µs", bare),
+        Row::new("one hop", "µs", &own[0][0]).versus("bare", bare).at_most(1.3),
+        Row::new("two hops", "µs", &own[1][0]).versus("bare", bare).at_most(2.0),
+        Row::new("relay", "µs", &own[2][0]).versus("bare", bare),
+    ];
+    for (name, [floor, _]) in rig::GUARDED.into_iter().zip(floors) {
+        rows.push(Row::new(format!("{name}: the floor"), "µs", floor).versus("bare", bare));
+    }
+    rows.push(Row::new("bare Envoy: CPU per call", "µs", bare_cpu));
+    for (name, [_, cpu]) in rig::GUARDED.into_iter().zip(own) {
+        rows.push(Row::new(format!("{name}: CPU per call"), "µs", cpu).versus("bare", bare_cpu));
+    }
+    Ok(rows)
 }
 
 /// Over its buffer limit the filter would not read a request, which costs less.

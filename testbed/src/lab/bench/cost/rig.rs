@@ -1,5 +1,6 @@
 //! What the cost measures share: the backend, the proxies and the calls.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -68,6 +69,22 @@ pub async fn all(spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 4]> {
     let [bare, one, two, relay] = SETUPS.map(|setup| Proxy::envoy(spec(setup)));
     Ok(tokio::try_join!(bare, one, two, relay)?.into())
 }
+
+/// Those, and then each set-up that has a filter with the `floor` module in its place.
+pub async fn with_floors(floor: &Path, spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 7]> {
+    ensure!(floor.is_file(), "--floor needs a wasm module, and {} is no file", floor.display());
+    let start = |setup| Proxy::envoy(Spec { module: Some(floor.into()), ..spec(setup) });
+    let ([bare, one, two, relay], under_one, under_two, under_relay) = tokio::try_join!(
+        all(&spec),
+        start(Setup::Held),
+        start(Setup::TwoHops),
+        start(Setup::Relay)
+    )?;
+    Ok([bare, one, two, relay, under_one, under_two, under_relay])
+}
+
+/// The names of the set-ups that have a filter.
+pub const GUARDED: [&str; 3] = ["one hop", "two hops", "relay"];
 
 /// A call whose body, escapes included, is just under `bytes` long.
 pub fn call(bytes: usize) -> Call {

@@ -1,5 +1,7 @@
 //! CPU per token, with 200-byte events every 20 ms.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
@@ -48,16 +50,27 @@ pub async fn per_token<const N: usize>(
     interleave(rounds, proxies, async |proxy| measure(proxy, streams).await).await
 }
 
-pub async fn against_bare(rounds: usize) -> Result<Vec<Row>> {
+pub async fn against_bare(rounds: usize, floor: Option<&Path>) -> Result<Vec<Row>> {
     let backend = backend().await?;
-    let proxies = rig::all(|setup| rig::spec(setup, &backend)).await?;
-    let [bare, one, two, relay] = per_token(rounds, &proxies, STREAMS).await?;
-    Ok(vec![
-        Row::new("bare Envoy", "µs", &bare),
-        Row::new("one hop", "µs", &one).versus("bare", &bare).at_most(1.15),
-        Row::new("two hops", "µs", &two).versus("bare", &bare).at_most(1.6),
-        Row::new("relay", "µs", &relay).versus("bare", &bare).at_most(1.5),
-    ])
+    let spec = |setup| rig::spec(setup, &backend);
+    let all: Vec<_> = match floor {
+        Some(floor) => {
+            per_token(rounds, &rig::with_floors(floor, spec).await?, STREAMS).await?.into()
+        }
+        None => per_token(rounds, &rig::all(spec).await?, STREAMS).await?.into(),
+    };
+    let (bare, own, floors) = (&all[0], &all[1..4], &all[4..]);
+    let mut rows = vec![
+        Row::new("bare Envoy", "µs", bare),
+        Row::new("one hop", "µs", &own[0]).versus("bare", bare),
+        Row::new("two hops", "µs", &own[1]).versus("bare", bare).at_most(1.6),
+        Row::new("relay", "µs", &own[2]).versus("bare", bare).at_most(1.5),
+    ];
+    for ((name, own), floor) in rig::GUARDED.into_iter().zip(own).zip(floors) {
+        rows.push(Row::new(format!("{name}: the floor"), "µs", floor).versus("bare", bare));
+        rows.push(Row::new(name, "µs", own).versus("its floor", floor).at_most(1.05));
+    }
+    Ok(rows)
 }
 
 pub async fn against_peers(rounds: usize) -> Result<Vec<Row>> {

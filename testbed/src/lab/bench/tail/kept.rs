@@ -31,13 +31,14 @@ pub fn write(folder: &Path, job: &Job, run: &Run, proxy: &Proxy) -> Result<()> {
     if let Proxy::Envoy(envoy) = proxy {
         files.extend([("access.log", envoy.access_log()), ("envoy.log", envoy.log())]);
     }
-    for (extension, text) in files {
-        let file = path(folder, job, extension);
-        let made = file.parent().map_or(Ok(()), std::fs::create_dir_all);
-        made.and_then(|()| std::fs::write(&file, text))
-            .with_context(|| format!("cannot write {}", file.display()))?;
-    }
-    Ok(())
+    files.iter().try_for_each(|(extension, text)| write_file(folder, job, extension, text))
+}
+
+pub fn write_file(folder: &Path, job: &Job, extension: &str, text: &str) -> Result<()> {
+    let file = path(folder, job, extension);
+    let made = file.parent().map_or(Ok(()), std::fs::create_dir_all);
+    made.and_then(|()| std::fs::write(&file, text))
+        .with_context(|| format!("cannot write {}", file.display()))
 }
 
 /// The run that is kept for this job, if there is one. `calls` is how many the workload has.

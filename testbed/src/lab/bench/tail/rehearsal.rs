@@ -8,15 +8,26 @@ use tokenclock_core::sim::{Ask, Cluster, Setup, Sim, Story};
 use super::contenders::{self, Contender, Settings};
 use super::score::{self, Entry, Run};
 use super::sdk::{Fate, Seen};
-use super::workload::troubles::{self, Change};
+use super::workload::troubles::{self, CALM, Change, LONG_PROMPTS};
 use super::workload::{self, Arrival, FALLBACK};
+use super::{Job, kept};
 use crate::lab::bench::rehearsal::Gpus;
 use crate::lab::mock::gpu::{Fault, Stats};
 
 const GPUS: [&str; 5] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80", "b"];
 
+/// What befalls the GPUs in a run.
+#[derive(Clone, Copy, PartialEq)]
+enum Weather {
+    Calm,
+    Troubles,
+    /// One replica has the workload's uneven gaps from the end of the calm, and nothing else happens.
+    /// One in this many conversations takes place.
+    Uneven(u64),
+}
+
 /// Clients do not retry here.
-fn play(contender: &Contender, seed: u64, troubled: bool) -> (Run, Vec<Story>) {
+fn play(contender: &Contender, seed: u64, weather: Weather) -> (Run, Vec<Story>) {
     let Settings::Tokenclock { config, relay } = &contender.proxy else { panic!("it is a peer") };
     let setup = if *relay { Setup::Relay } else { Setup::TwoHops };
     let profiles = workload::gpus(seed);
@@ -28,8 +39,18 @@ fn play(contender: &Contender, seed: u64, troubled: bool) -> (Run, Vec<Story>) {
     config["routing"]["steer_replicas"] = json!(true);
     sim.start_worker(&config, seed);
 
-    let arrivals = workload::arrivals(seed, troubled, None).unwrap();
-    let mut changes = troubles::changes(seed).into_iter().filter(|_| troubled).peekable();
+    let mut arrivals = workload::arrivals(seed, weather == Weather::Troubles, None).unwrap();
+    if let Weather::Uneven(one_in) = weather {
+        arrivals.retain(|arrival| arrival.session.is_multiple_of(one_in));
+    }
+    let changes = match weather {
+        Weather::Calm => Vec::new(),
+        Weather::Troubles => troubles::changes(seed),
+        Weather::Uneven(_) => {
+            vec![(Duration::from_secs(CALM.until), 0, Change::Competitors(LONG_PROMPTS))]
+        }
+    };
+    let mut changes = changes.into_iter().peekable();
     for arrival in &arrivals {
         while let Some((at, gpu, change)) = changes.next_if(|(at, ..)| *at <= arrival.at) {
             sim.run_until(at);
@@ -77,8 +98,20 @@ fn seen(arrival: &Arrival, tokens: &[Duration]) -> Seen {
     }
 }
 
-fn rehearse(contender: Contender, seeds: u64, troubled: bool) -> Entry {
-    let runs = (201..201 + seeds).map(|seed| play(&contender, seed, troubled).0).collect();
+fn rehearse(contender: Contender, seeds: u64, weather: Weather) -> Entry {
+    let runs = (201..201 + seeds).map(|seed| {
+        let (run, stories) = play(&contender, seed, weather);
+        if let Some(folder) = std::env::var_os("TIMELINES")
+            .filter(|it| !it.is_empty() && !matches!(weather, Weather::Uneven(_)))
+        {
+            let timelines = stories.iter().flat_map(|story| &story.timelines);
+            let lines: String = timelines.map(|timeline| timeline.to_json() + "\n").collect();
+            let job = Job { contender: &contender, seed, troubled: weather == Weather::Troubles };
+            kept::write_file(folder.as_ref(), &job, "access.log", &lines).unwrap();
+        }
+        run
+    });
+    let runs = runs.collect();
     Entry { contender, runs }
 }
 
@@ -88,7 +121,7 @@ fn shipped(name: &str) -> Contender {
 
 #[test]
 fn with_no_fault_the_defaults_cut_nothing_and_reroute_under_1_percent() {
-    let run = rehearse(shipped("tokenclock, defaults"), 10, false).total();
+    let run = rehearse(shipped("tokenclock, defaults"), 10, Weather::Calm).total();
     assert_eq!(run.failed_or_late(), 0.0);
     assert!(run.percent_to_fallback() < 1.0, "{}", run.percent_to_fallback());
 }
@@ -100,11 +133,19 @@ fn figures() {
     let mut all = contenders::load(file.as_deref().map(AsRef::as_ref)).unwrap();
     all.extend(all.iter().flat_map(Contender::ablations).collect::<Vec<_>>());
     all.retain(Contender::is_ours);
-    for troubled in [false, true] {
-        let entries: Vec<_> = all.iter().map(|it| rehearse(it.clone(), 20, troubled)).collect();
-        println!("\n{}\n\n{}", score::answers(&entries), score::costs(&entries));
-        if troubled {
-            println!("\n{}", score::phases(&entries));
-        }
+    let all = |weather| all.iter().map(|it| rehearse(it.clone(), 10, weather)).collect::<Vec<_>>();
+    for entries in [all(Weather::Calm), all(Weather::Troubles)] {
+        let (answers, costs) = (score::answers(&entries), score::costs(&entries));
+        println!("\n{answers}\n\n{costs}\n\n{}", score::phases(&entries));
+    }
+    for (load, entry) in [(70, 1), (35, 2)].into_iter().flat_map(|(load, one_in)| {
+        all(Weather::Uneven(one_in)).into_iter().map(move |entry| (load, entry))
+    }) {
+        let (name, run) = (&entry.contender.name, entry.total());
+        let (paused, sent) =
+            (run.during(|it| it != CALM).percent_paused(), run.percent_to_fallback());
+        println!(
+            "{name}, with one uneven replica at {load}% load: {paused:.1}% paused, {sent:.1}% to the fallback"
+        );
     }
 }

@@ -89,10 +89,20 @@ fn seen(arrival: &Arrival, spent: Duration, reply: &Reply) -> Seen {
     let last_gap = reply.arrivals.last().map(|last| reply.total - last.at);
     let gap = reply.gaps.longest().max(last_gap);
     let fate = match (&reply.ending, first_token.zip(gap)) {
-        (Ending::Complete, Some((first, gap))) if content(&reply.text()) == arrival.answer => {
+        (Ending::Complete, Some((first, gap)))
+            if is_right(&content(&reply.text()), &arrival.answer) =>
+        {
             return Seen::answered(arrival, first, gap, spent + reply.total);
         }
-        (Ending::Complete | Ending::SilentCut, _) => Fate::Truncated,
+        (Ending::Complete | Ending::SilentCut, _) => {
+            let (got, wanted) = (content(&reply.text()), &arrival.answer);
+            let same = got.bytes().zip(wanted.bytes()).take_while(|(got, wanted)| got == wanted);
+            let (at, same, got, wanted) = (arrival.at, same.count(), got.len(), wanted.len());
+            eprintln!(
+                "The call at {at:.1?} got {got} bytes for {wanted}, of which the first {same} are right"
+            );
+            Fate::Truncated
+        }
         (Ending::Left, _) => Fate::Hung,
         _ => Fate::Failed,
     };
@@ -102,6 +112,13 @@ fn seen(arrival: &Arrival, spent: Duration, reply: &Reply) -> Seen {
         first_token_s: first_token.map(|first| first.as_secs_f64()),
         longest_gap_s: gap.map(|gap| gap.as_secs_f64()),
     }
+}
+
+/// A proxy that continues an answer lowers its cap by its own count of tokens, which may differ from
+/// the GPU's. So the end may be off by a few words.
+fn is_right(got: &str, wanted: &str) -> bool {
+    let rest = got.strip_prefix(wanted).or(wanted.strip_prefix(got));
+    rest.is_some_and(|rest| rest.split_whitespace().count() <= 3)
 }
 
 /// The text that an SDK would put together from a stream.
@@ -118,6 +135,15 @@ mod tests {
     use crate::lab::bench::tail::workload;
     use crate::lab::mock::gpu::{Fault, Gpu, Profile};
     use crate::lab::mock::ms;
+
+    #[test]
+    fn only_the_last_three_words_may_be_missing_or_extra() {
+        let answers = ["a b c d e", "a b", "a b c d e f g h", "a", "a c d e", "a b c d e f g h i"];
+        assert_eq!(
+            answers.map(|got| is_right(got, "a b c d e")),
+            [true, true, true, false, false, false]
+        );
+    }
 
     #[tokio::test]
     async fn only_the_right_text_counts_and_only_a_call_with_no_stream_is_sent_again() {

@@ -14,7 +14,7 @@ pub struct Phase {
     pub until: u64,
 }
 
-const CALM: Phase = Phase { name: "calm", from: 0, until: 20 };
+pub const CALM: Phase = Phase { name: "calm", from: 0, until: 20 };
 const CONTENDED: Phase = Phase { name: "contended", from: 20, until: 32 };
 pub const UNEVEN: Phase = Phase { name: "uneven", from: 36, until: 52 };
 const STALL: Phase = Phase { name: "stall", from: 56, until: 66 };
@@ -26,7 +26,8 @@ pub const PHASES: [Phase; 7] = [CALM, CONTENDED, UNEVEN, STALL, DEATH, RESTARTS,
 /// Other users take half of a replica's slots, and most of its time.
 const HEAVY_USERS: Competitors = Competitors { count: 6, input_tokens: 4000, output_tokens: 32 };
 /// One other user's long prompts stop a replica for about 0.8 s in every 4. Its mean gap hardly grows.
-const LONG_PROMPTS: Competitors = Competitors { count: 1, input_tokens: 8000, output_tokens: 70 };
+pub const LONG_PROMPTS: Competitors =
+    Competitors { count: 1, input_tokens: 8000, output_tokens: 70 };
 
 /// While a replica stalls and another dies, the fallback answers half of its calls with a 503.
 const FALLBACK_FAILS: Range<u64> = 58..72;
