@@ -7,7 +7,7 @@ use super::Context;
 use crate::config::{BackendId, Rule};
 use crate::fleet::{Place, Seat};
 use crate::names::{Choice, Signal};
-use crate::policy::routing::{self, Candidate, Part, Plan, View};
+use crate::policy::routing::{self, Candidate, Plan, View};
 use crate::store::keys::ReplicaKey;
 use crate::store::ledger::{CACHED_ON, Claim, ON_REPLICA, Slot, SlotOption};
 use crate::time::Instant;
@@ -143,11 +143,8 @@ pub fn claim(cx: &Context<'_>, attempt: u32, choices: &Choices) -> Claim {
     let (admission, head) = (&cx.request.rule().admission, cx.request.head());
     let option = |candidate: &Candidate| {
         let (backend, view) = (cx.fleet.backend(candidate.id)?, choices.view(candidate.id));
-        let limit = view.map_or(u32::MAX, |it| match candidate.part {
-            Part::Usual => it.slots,
-            Part::Spare => it.spare_slots,
-            Part::Trial => it.slots.min(it.trial_slots),
-        });
+        let limit =
+            view.map_or(u32::MAX, |it| if candidate.is_spare { it.spare_slots } else { it.slots });
         let (tier, class_limit) = (candidate.tier, admission.batch_part(limit));
         Some(SlotOption { backend: backend.key().into(), tier, limit, class_limit })
     };

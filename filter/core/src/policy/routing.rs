@@ -26,7 +26,7 @@ pub struct View {
     /// It has failed since its last success. For a pool: all its healthy replicas have.
     pub has_open_failure: bool,
     pub last_served: Option<Instant>,
-    /// The calls that it may have while it is troubled, if the healthy ones have no room.
+    /// The calls that a troubled replica may have while its healthy siblings are overworked.
     pub trial_slots: u32,
     pub probe_is_due: bool,
     /// Its last probe was good, or the next is long overdue.
@@ -150,22 +150,13 @@ pub struct Candidate {
     /// The lowest tier with a free slot serves.
     pub tier: u16,
     pub choice: Choice,
-    pub part: Part,
-}
-
-/// Which of a backend's slots a candidate stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Usual,
-    /// Those of a healthy pool's slow replicas too.
-    Spare,
-    /// The few that a fallback has while it is on its way back.
-    Trial,
+    /// It stands for a healthy pool's slow replicas.
+    pub is_spare: bool,
 }
 
 impl Candidate {
     fn new(id: BackendId, tier: u16, choice: Choice) -> Self {
-        Self { id, tier, choice, part: Part::Usual }
+        Self { id, tier, choice, is_spare: false }
     }
 }
 
@@ -187,7 +178,7 @@ impl Plan {
 
     /// Puts a backend before all others, wherever it stood.
     pub fn put_first(&mut self, id: BackendId, choice: Choice) {
-        self.candidates.retain(|candidate| candidate.id != id || candidate.part == Part::Spare);
+        self.candidates.retain(|candidate| candidate.id != id || candidate.is_spare);
         self.candidates.insert(0, Candidate::new(id, 0, choice));
     }
 
@@ -204,7 +195,7 @@ impl Plan {
                     self.candidates.iter().map(|it| it.tier).filter(|it| *it < u16::MAX).max();
                 self.candidates.push(Candidate {
                     tier: last.unwrap_or(0) + 1,
-                    part: Part::Spare,
+                    is_spare: true,
                     ..own
                 });
             }
@@ -301,10 +292,10 @@ pub fn plan(views: &[View]) -> Plan {
         );
     }
 
+    // A fallback that has answered again does, unless there is nothing better to wait for.
     let is_mending = |it: &&&View| it.is(Signal::Failures) && !it.has_open_failure;
     for view in rest.iter().filter(is_mending).filter(|view| at_home && !view.preferred) {
         plan.then(view.id, Choice::LeastBad);
-        plan.candidates.last_mut().into_iter().for_each(|last| last.part = Part::Trial);
     }
 
     if plan.candidates.is_empty() {
