@@ -123,3 +123,29 @@ impl Contender {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_settings_are_those_of_the_readmes_example() {
+        let example = include_str!("../../../../../examples/relay.yaml");
+        let renamed = example.replace("gpus", "a").replace("spare", "b");
+        let mut config: Value = serde_norway::from_str(&renamed).unwrap();
+        for name in ["a", "b"] {
+            extend(&mut config["backends"][name], json!({ "url": null, "urls": null }));
+        }
+        assert_eq!(load(None).unwrap()[0].proxy, Settings::Tokenclock { config, relay: true });
+    }
+
+    #[test]
+    fn each_system_has_had_six_tries_and_runs_with_one_of_them() {
+        let tried: Vec<Contender> = serde_norway::from_str(include_str!("tuning.yaml")).unwrap();
+        for tuned in load(None).unwrap().iter().filter(|it| !it.name.ends_with("defaults")) {
+            let own: Vec<_> = tried.iter().filter(|it| it.name.starts_with(&tuned.name)).collect();
+            assert_eq!(own.len(), 6, "{}", tuned.name);
+            assert!(own.iter().any(|it| it.proxy == tuned.proxy), "{}", tuned.name);
+        }
+    }
+}

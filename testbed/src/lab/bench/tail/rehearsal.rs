@@ -127,6 +127,25 @@ fn with_no_fault_the_defaults_cut_nothing_and_reroute_under_1_percent() {
 }
 
 #[test]
+fn through_all_the_troubles_no_answer_is_lost_and_few_are_late() {
+    let run = rehearse(shipped("tokenclock"), 3, Weather::Troubles).total();
+    assert_eq!(run.count(Fate::Failed), 0.0);
+    assert!(run.per_call(run.failed_or_late()) < 0.08, "{}", run.failed_or_late());
+}
+
+#[test]
+fn with_room_to_spare_only_the_cv_takes_calls_off_an_uneven_replica() {
+    let paused = |contender| percent_paused(&rehearse(contender, 4, Weather::Uneven(2)));
+    let without_cv = shipped("tokenclock").ablations().pop().unwrap();
+    let (with, without) = (paused(shipped("tokenclock")), paused(without_cv));
+    assert!(with < without * 0.6, "{with}% against {without}%");
+}
+
+fn percent_paused(entry: &Entry) -> f64 {
+    entry.total().during(|phase| phase != CALM).percent_paused()
+}
+
+#[test]
 #[ignore = "prints figures, and needs an optimised build: make bench-rehearsal"]
 fn figures() {
     let file = std::env::var_os("CONTENDERS").filter(|it| !it.is_empty());
@@ -138,14 +157,10 @@ fn figures() {
         let (answers, costs) = (score::answers(&entries), score::costs(&entries));
         println!("\n{answers}\n\n{costs}\n\n{}", score::phases(&entries));
     }
-    for (load, entry) in [(70, 1), (35, 2)].into_iter().flat_map(|(load, one_in)| {
-        all(Weather::Uneven(one_in)).into_iter().map(move |entry| (load, entry))
-    }) {
-        let (name, run) = (&entry.contender.name, entry.total());
-        let (paused, sent) =
-            (run.during(|it| it != CALM).percent_paused(), run.percent_to_fallback());
-        println!(
-            "{name}, with one uneven replica at {load}% load: {paused:.1}% paused, {sent:.1}% to the fallback"
-        );
+    for (load, one_in) in [(70, 1), (35, 2)] {
+        println!("\nOne uneven replica, at {load}% load: the answers that pause for half a second");
+        for entry in all(Weather::Uneven(one_in)) {
+            println!("{:5.1}%  {}", percent_paused(&entry), entry.contender.name);
+        }
     }
 }

@@ -9,6 +9,9 @@ use super::troubles::STEADY_LENGTH;
 use super::{Arrival, LOAD, REPLICAS, gpu_time};
 use crate::lab::bench::trace::{Line, Trace};
 
+/// A run's prompts are kept in memory, and cached ones take next to no GPU time.
+const MOST_TOKENS: usize = 20_000_000;
+
 /// The seed picks where in the trace the run begins. `clock` is as for the conversations.
 pub fn arrivals(
     trace: &Trace,
@@ -21,6 +24,11 @@ pub fn arrivals(
     let latest_start = trace.lines.len() - backwards.unwrap_or_default();
     let rest = &trace.lines[fastrand::Rng::with_seed(seed).usize(..=latest_start)..];
     let lines = &rest[..enough(trace, rest.iter()).unwrap_or(rest.len())];
+    let tokens: usize = lines.iter().map(|line| line.input_length).sum();
+    ensure!(
+        tokens <= MOST_TOKENS,
+        "one run of the trace would have prompts of {tokens} tokens, over the limit of {MOST_TOKENS}"
+    );
     let since_first = |line: &Line| (line.timestamp - lines[0].timestamp) as f64;
     let span = lines.last().map_or(0.0, since_first).max(1.0);
     let arrival = |line: &Line| {
