@@ -17,7 +17,7 @@ const MOST_TOKENS: usize = 1 << 17;
 #[derive(Clone, Debug, Deserialize)]
 pub struct Line {
     /// In milliseconds.
-    pub timestamp: u64,
+    pub timestamp: f64,
     pub input_length: usize,
     pub output_length: u32,
     /// One for each block of the prompt. Equal leading ids stand for a shared prefix.
@@ -45,9 +45,9 @@ impl Trace {
         ensure!(!lines.is_empty(), "it has no calls");
         let mut rng = fastrand::Rng::with_seed(1);
         for line in &mut lines {
-            line.timestamp = line.timestamp.saturating_add(rng.u64(..STEP_MS));
+            line.timestamp += rng.u64(..STEP_MS) as f64;
         }
-        lines.sort_by_key(|line| line.timestamp);
+        lines.sort_by(|one, other| one.timestamp.total_cmp(&other.timestamp));
         Ok(Self { lines, block_tokens: BLOCK_TOKENS })
     }
 
@@ -65,8 +65,13 @@ impl Trace {
 
 impl Line {
     fn parse(json: &str) -> Result<Self> {
-        let line: Self =
-            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))?;
+        let mut reader = serde_json::Deserializer::from_str(json);
+        let line: Self = serde_path_to_error::deserialize(&mut reader)?;
+        reader.end()?;
+        ensure!(
+            (0.0..1e18).contains(&line.timestamp),
+            "`timestamp` must be milliseconds from 0 up"
+        );
         let Self { input_length: input, output_length: output, .. } = line;
         ensure!(input > 0 && output > 0, "`input_length` and `output_length` must be at least 1");
         ensure!(
@@ -86,7 +91,7 @@ impl Line {
 fn a_bad_line_is_named_with_its_cause() {
     let line = |input: &str, output, ids| {
         format!(
-            r#"{{"timestamp":0,"input_length":{input},"output_length":{output},"hash_ids":{ids}}}"#
+            r#"{{"timestamp":0.5,"input_length":{input},"output_length":{output},"hash_ids":{ids}}}"#
         )
     };
     let good = line("600", 5, "[0,1]");
@@ -96,6 +101,7 @@ fn a_bad_line_is_named_with_its_cause() {
         (line("600", 5, "[0]"), "line 2: 600 tokens need 2 `hash_ids`"),
         (line("600", 0, "[0,1]"), "line 2: `input_length` and `output_length` must be"),
         (line("600", 200_000, "[0,1]"), "line 2: 600 tokens in and 200000 out are over"),
+        (good.repeat(2), "line 2: trailing characters"),
         (line("-1", 5, "[]"), "line 2: input_length: invalid value"),
     ] {
         let error = format!("{:#}", Trace::parse(&format!("{good}\n{bad}")).unwrap_err());

@@ -51,7 +51,7 @@ impl Replay {
         (0..proxies).for_each(|proxy| sim.start_worker_of(&proxy.to_string(), &config, proxy));
         let mut rng = fastrand::Rng::with_seed(1);
         for line in &self.0.lines {
-            sim.run_until(Duration::from_millis(line.timestamp));
+            sim.run_until(Duration::from_millis(line.timestamp as u64));
             let blocks = self.0.blocks(line);
             sim.servers.expect(Prompt::new(&blocks.concat()), line.output_length);
             let call = sim.send(
@@ -138,7 +138,7 @@ fn generated() -> Trace {
         let blocks = &mut open[rng.usize(..60)];
         blocks.truncate(if blocks.len() > 12 { 1 } else { usize::MAX });
         blocks.extend(ids.by_ref().take(2));
-        let (timestamp, input_length) = (at.as_millis() as u64, blocks.len() * 128);
+        let (timestamp, input_length) = (at.as_millis() as f64, blocks.len() * 128);
         Line { timestamp, input_length, output_length: 20, hash_ids: blocks.clone() }
     };
     Trace { lines: (0..1000).map(turn).collect(), block_tokens: 128 }

@@ -29,7 +29,7 @@ pub fn arrivals(
         tokens <= MOST_TOKENS,
         "one run of the trace would have prompts of {tokens} tokens, over the limit of {MOST_TOKENS}"
     );
-    let since_first = |line: &Line| (line.timestamp - lines[0].timestamp) as f64;
+    let since_first = |line: &Line| line.timestamp - lines[0].timestamp;
     let span = lines.last().map_or(0.0, since_first).max(1.0);
     let arrival = |line: &Line| {
         let at = clock(STEADY_LENGTH.mul_f64(since_first(line) / span))?;
