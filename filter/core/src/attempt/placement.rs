@@ -70,6 +70,25 @@ impl Choices {
             self.plan.candidates.retain(|candidate| candidate.tier <= tier.max(1));
         }
     }
+
+    /// Keeps a call from the fallbacks if it should wait longer for its pool.
+    pub fn keep_at_home(&mut self, cx: &Context<'_>, waited: Duration) {
+        let best = self.plan.candidates.first().and_then(|candidate| self.view(candidate.id));
+        let Some(pool) =
+            best.filter(|it| it.preferred && it.names_healthy_replica && it.slots < u32::MAX)
+        else {
+            return;
+        };
+        let fallbacks = || self.views.iter().filter(|view| !view.preferred);
+        let spilled = fallbacks().map(|view| cx.fleet.in_flight(cx.now, view.key.into())).sum();
+        let rule = cx.request.rule();
+        let most = (rule.deadlines.queue / 2).min(cx.request.total() / 4);
+        let stays = waited < routing::wait_before_spilling(pool, spilled).min(most)
+            && cx.fleet.queued(cx.now) < rule.admission.max_queued / 2;
+        if stays {
+            self.plan.candidates.retain(|it| fallbacks().all(|view| view.id != it.id));
+        }
+    }
 }
 
 pub fn place(

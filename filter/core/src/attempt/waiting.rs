@@ -57,6 +57,9 @@ pub struct Waiting {
     claim: Option<Entrant>,
     /// It has made a claim before, and so has been counted and let into the queue.
     has_claimed: bool,
+    /// It has passed over a backend in order to wait, which it does not if the queue is full.
+    waits_by_choice: bool,
+    found_queue_full: bool,
 }
 
 /// When the wait for a backend's model runs out: by its clock, or by the call's if that is earlier,
@@ -85,6 +88,8 @@ impl Waiting {
             probe: None,
             claim: None,
             has_claimed: false,
+            waits_by_choice: false,
+            found_queue_full: false,
         }
     }
 
@@ -150,6 +155,10 @@ impl Waiting {
         match self.claim(cx) {
             Admitted::Now(mut slot) => self.go(cx, &mut slot, true).unwrap_or(Turn::Stay),
             Admitted::Queued if self.can_wait => Turn::Stay,
+            Admitted::Full if self.waits_by_choice => {
+                (self.found_queue_full, self.has_claimed, self.is_new_call) = (true, false, false);
+                self.look(cx)
+            }
             Admitted::Queued | Admitted::Full => Turn::GiveUp(Fault::QueueFull),
         }
     }
@@ -186,10 +195,15 @@ impl Waiting {
         self.waits
     }
 
-    fn latest_choices(&self, cx: &mut Context<'_>) -> Choices {
+    fn latest_choices(&mut self, cx: &mut Context<'_>) -> Choices {
         let mut choices = placement::choices(cx);
-        if self.can_wait && cx.request.rule().admission.max_queued > 0 {
+        self.waits_by_choice = false;
+        if self.can_wait && !self.found_queue_full && cx.request.rule().admission.max_queued > 0 {
+            let since = self.on.filter(|(wait, _)| *wait == Wait::Slot).map_or(cx.now, |it| it.1);
+            let all = choices.plan.candidates.len();
             choices.limit_overflow();
+            choices.keep_at_home(cx, self.waits.slot + (cx.now - since));
+            self.waits_by_choice = choices.plan.candidates.len() < all;
         }
         choices
     }

@@ -196,7 +196,8 @@ fn rank(rule: &Retry, case: &Case, target: &Target) -> Option<u8> {
         // Waiting for the model is better than a backend that is known to fail.
         _ if failing && case.may_await_model => return None,
         _ if failing => 6 + u8::from(target.same),
-        _ if is_good_sibling && target.has_slot => 0,
+        // If the pool stays full, the retry spills from there as any call does.
+        _ if is_good_sibling && (target.has_slot || !is_last) => 0,
         (true, _) if rule.same_backend_first && case.failed == 1 => 0,
         (false, false) if view.trouble.is_none() && !target.changes_model => {
             1 + u8::from(target.sibling || !target.has_slot)

@@ -9,7 +9,12 @@ use crate::names::{Choice, Signal};
 use crate::sorting::sort_by;
 use crate::store::calls::CallRecord;
 use crate::store::keys::BackendKey;
-use crate::time::Instant;
+use crate::time::{Instant, from_ms};
+
+/// The wait before spilling is longest once the fallbacks have this share of the pool's slots.
+const LONGEST_WAIT_MS: f64 = 3000.0;
+const CROWDED_SHARE: f64 = 0.25;
+const FEWEST_IN_CROWD: f64 = 8.0;
 
 /// A backend, or one of its replicas, as one request sees it now.
 #[derive(Clone, Copy, Debug)]
@@ -230,6 +235,14 @@ pub fn rank_fallbacks(views: &mut [View]) {
     sort_by(&mut ranked, |one, other| first_token_ms(one).total_cmp(&first_token_ms(other)));
     let places = views.iter_mut().filter(|view| is_measured(view));
     places.zip(ranked).for_each(|(place, view)| *place = view);
+}
+
+/// How long a call waits for a slot in its pool before it may spill to a fallback that has `spilled`
+/// calls already. The first few go at once, and the queue takes the rest of a short peak.
+pub fn wait_before_spilling(pool: &View, spilled: u32) -> Duration {
+    let crowding =
+        f64::from(spilled) / (f64::from(pool.slots) * CROWDED_SHARE).max(FEWEST_IN_CROWD);
+    from_ms(LONGEST_WAIT_MS * (crowding * crowding).min(1.0))
 }
 
 /// The plan for a call that may have failed before. `views` is ordered as for [`plan`].

@@ -119,13 +119,10 @@ fn a_call_that_the_fallback_throttles_goes_back_to_the_pool() {
 fn after_its_pause_a_throttled_fallback_takes_the_waiting_calls_one_by_one() {
     let mut sim = one_slot_each(json!({}));
     let scripts = [throttles(), throttles(), throttles(), Script::healthy()];
-    let first = sim.calls.len();
-    distinct(sim.play("b", scripts), 7, 0);
-    // Three in a row are no outage, since it has said when to come back.
-    assert_eq!(tried("b", &sim.calls[first..]), 3);
-    let times = visits_to("b", distinct(&mut sim, 60, 0));
+    let times = visits_to("b", distinct(sim.play("b", scripts), 80, 0));
     let pauses: Vec<_> = pauses(&times).iter().map(|ms| (ms / 50.0).floor() * 50.0).collect();
-    assert_eq!(pauses[..4], [1000.0, 800.0, 650.0, 550.0]);
+    // Three in a row are no outage, since it has said when to come back.
+    assert_eq!(pauses[..7], [1050.0, 1050.0, 1050.0, 1000.0, 800.0, 650.0, 550.0]);
 }
 
 #[test]
@@ -154,5 +151,30 @@ fn a_waiter_whose_cache_has_the_free_slot_passes_those_up_to_two_seconds_before_
         sim.settle();
         let start = |call: usize| sim.calls[call].visits[0].1;
         assert_eq!(start(cached) < start(others[4]), passes, "{later_ms} ms later");
+    }
+}
+
+#[test]
+fn the_more_calls_the_fallback_has_the_longer_the_next_waits_for_the_pool() {
+    let long = Script::opens().wait(100).token().wait(20_000).finish();
+    let spills = |admission: Value| {
+        let mut sim =
+            one_slot_each(json!({ "deadlines": { "stall": "1m" }, "admission": admission }));
+        HOSTS.iter().chain(&["b"]).for_each(|host| _ = sim.play(host, [long.clone()]));
+        let start = sim.ms();
+        let calls = distinct(&mut sim, 14, 0);
+        assert!(calls.iter().all(|call| call.result().0 == "ok"));
+        visits_to("b", calls).iter().map(|ms| ms - start).collect::<Vec<_>>()
+    };
+    // 3 s, times the square of an eighth for each call there. Waiters look every 50 ms.
+    let waits = spills(json!({}));
+    for (spilled, waited) in waits.iter().enumerate() {
+        let least = 3000.0 * (spilled.min(8) as f64 / 8.0).powi(2);
+        assert!((least..=least + 100.0).contains(waited), "{waits:?}");
+    }
+    assert_eq!(waits.len(), 10);
+    // That wait takes no more than half of the queue, and costs no call if the queue is full.
+    for admission in [json!({ "max_queued": 2 }), json!({ "max_queued_size": "1B" })] {
+        assert_eq!(spills(admission)[..9], [0.0; 9]);
     }
 }

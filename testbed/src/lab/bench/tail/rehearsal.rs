@@ -130,7 +130,7 @@ fn with_no_fault_the_defaults_cut_nothing_and_reroute_under_1_percent() {
 fn through_all_the_troubles_no_answer_is_lost_and_few_are_late() {
     let run = rehearse(shipped("tokenclock"), 3, Weather::Troubles).total();
     assert_eq!(run.count(Fate::Failed), 0.0);
-    assert!(run.per_call(run.failed_or_late()) < 0.08, "{}", run.failed_or_late());
+    assert!(run.per_call(run.failed_or_late()) < 0.05, "{}", run.failed_or_late());
 }
 
 #[test]
