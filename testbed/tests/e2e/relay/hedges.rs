@@ -43,7 +43,7 @@ async fn the_first_attempt_can_still_win_and_outlives_a_hedge_that_fails() {
 
 #[tokio::test]
 async fn a_hedge_that_wins_and_breaks_is_continued_and_both_are_counted_with_their_prompts() {
-    let rig = hedging(story()).b(story().breaks_after(4, Break::Reset)).start().await;
+    let rig = hedging(story()).b(story().breaks_after(4, Break::Reset)).fresh().start().await;
     rig.a.play_once(Script::silent());
 
     assert_whole(&rig.chat().await);
