@@ -189,7 +189,7 @@ impl Server {
             rank if rank == Rank::Loading || view.has_open_failure || view.is_silent => {
                 (has_rested && can_afford_failure).into()
             }
-            _ if view.share > 0.0 || view.is(Signal::Failures) || is_only_uneven() => u32::MAX,
+            _ if view.share > 0.0 || view.is_mending() || is_only_uneven() => u32::MAX,
             _ => GOOD_PROBES.into(),
         }
     }

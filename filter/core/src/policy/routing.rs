@@ -139,6 +139,11 @@ impl View {
         self.trouble == Some(signal)
     }
 
+    /// It counts as failing, but its last call went well.
+    pub fn is_mending(&self) -> bool {
+        self.is(Signal::Failures) && !self.has_open_failure
+    }
+
     /// Whether the call has not been there, or can be sent to a healthy replica where it has not.
     pub fn is_new_to(&self, past: &CallRecord) -> bool {
         !past.has_tried(self.key) || (self.has_siblings && self.names_healthy_replica)
@@ -306,8 +311,7 @@ pub fn plan(views: &[View]) -> Plan {
     }
 
     // A fallback that has answered again does, unless there is nothing better to wait for.
-    let is_mending = |it: &&&View| it.is(Signal::Failures) && !it.has_open_failure;
-    for view in rest.iter().filter(is_mending).filter(|view| at_home && !view.preferred) {
+    for view in rest.iter().filter(|view| at_home && !view.preferred && view.is_mending()) {
         plan.then(view.id, Choice::LeastBad);
     }
 

@@ -213,7 +213,8 @@ impl ServerHealth {
     pub fn judge(&mut self, entry: Entry<'_>) -> (Report, Option<String>) {
         let Entry { at, rule, limits, by, report } = entry;
         self.note_activity(at, report);
-        let before = self.rule(rule).unwrap_or(&Health::default()).standing(at);
+        let before =
+            self.rule(rule).map_or_else(|| Health::default().standing(at), |it| it.standing(at));
         self.notice_restart(entry);
         let Some(report) = self.explain(entry) else { return (report, None) };
         let limits = limits.allowing(self.tail.prefill.longest_burst(at));

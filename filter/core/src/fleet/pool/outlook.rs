@@ -128,8 +128,7 @@ impl<'a> Outlook<'a> {
     pub fn worst(&self) -> Vec<(ReplicaKey, bool)> {
         let mut worst: Vec<_> = self.troubled().filter(|(_, it)| it.rank() > Rank::Slow).collect();
         sort_by(&mut worst, |(_, one), (_, other)| one.compare(other));
-        let is_mending = |view: &View| view.is(Signal::Failures) && !view.has_open_failure;
-        worst.into_iter().map(|(key, view)| (*key, is_mending(view))).collect()
+        worst.into_iter().map(|(key, view)| (*key, view.is_mending())).collect()
     }
 
     /// A troubled replica that wants a probe.

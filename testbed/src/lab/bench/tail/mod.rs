@@ -112,12 +112,13 @@ async fn measure(
     troubled: bool,
 ) -> Result<Vec<Entry>> {
     let seeds = if troubled { &args.seeds } else { &args.calm_seeds };
-    let arrivals = |job: &Job| workload::arrivals(job.seed, troubled, trace);
+    let arrivals = |seed| workload::arrivals(seed, troubled, trace);
+    let counts = seeds.iter().map(|&seed| Ok(arrivals(seed)?.len())).collect::<Result<Vec<_>>>()?;
+    let folder = args.keep.as_ref().filter(|_| args.resume);
     let mut jobs: Vec<(Job, Option<Run>)> = Vec::new();
     for contender in contenders {
-        for job in seeds.iter().map(|&seed| Job { contender, seed, troubled }) {
-            let calls = arrivals(&job)?.len();
-            let folder = args.keep.as_ref().filter(|_| args.resume);
+        for (&seed, &calls) in seeds.iter().zip(&counts) {
+            let job = Job { contender, seed, troubled };
             let run = folder.map_or(Ok(None), |folder| kept::read(folder, &job, calls))?;
             jobs.push((job, run));
         }
@@ -131,7 +132,7 @@ async fn measure(
         }
         let lanes = try_join_all(batch.iter().map(|(job, _)| Lane::start(job.contender, job.seed)));
         let lanes = lanes.await?;
-        let calls = batch.iter().map(|(job, _)| arrivals(job)).collect::<Result<Vec<_>>>()?;
+        let calls = batch.iter().map(|(job, _)| arrivals(job.seed)).collect::<Result<Vec<_>>>()?;
         let runs = lanes.iter().zip(calls).map(|(lane, calls)| lane.run(calls, troubled));
         let runs = try_join_all(runs).await?;
         for (((job, result), run), lane) in batch.iter_mut().zip(runs).zip(&lanes) {
