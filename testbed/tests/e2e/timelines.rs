@@ -305,8 +305,7 @@ async fn no_prompt_answer_or_credential_reaches_a_log_or_a_metric() {
 
     rig.envoy.wait_for_log("invalid_header").await.unwrap();
     rig.timelines(scripts.len() + 4).await;
-    let metrics = rig.envoy.admin("/stats/prometheus").await.unwrap();
-    assert!(metrics.contains("tokenclock_attempts_total"));
+    let metrics = rig.envoy.wait_for_metric(&[r#"reason="invalid_header""#]).await.unwrap();
     let status = format!("{:?}", rig.status().await);
     for output in [rig.envoy.log(), rig.envoy.access_log(), metrics, status] {
         assert_eq!(output.lines().find(|line| line.contains(SECRET)), None);

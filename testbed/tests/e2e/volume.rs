@@ -1,11 +1,18 @@
 //! Many calls: the filter stays up, gives everything back and stops growing.
 
+use std::collections::BTreeSet;
+
 use futures_util::{StreamExt, stream};
 
 use crate::support::*;
 
-async fn metric_count(rig: &Rig) -> usize {
-    rig.envoy.admin("/stats?filter=wasmcustom").await.unwrap().lines().count()
+/// With the gauges, which come up to a second after the first call.
+async fn metric_names(rig: &Rig) -> BTreeSet<String> {
+    rig.envoy.wait_for_metric(&["tokenclock_backend_loaded{"]).await.unwrap();
+    // The worker answers this after it has set the rest of them.
+    rig.status().await;
+    let stats = rig.envoy.admin("/stats?filter=wasmcustom").await.unwrap();
+    stats.lines().filter_map(|line| Some(line.split_once(": ")?.0.into())).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -76,14 +83,15 @@ async fn assert_memory_and_metrics_level_off(count: usize) {
     let level_after = async |calls: std::ops::Range<usize>| {
         stream::iter(calls).for_each_concurrent(64, send).await;
         rig.wait_until_idle().await;
-        (rig.memory_mib(), metric_count(&rig).await)
+        (rig.memory_mib(), metric_names(&rig).await)
     };
 
     let early = level_after(0..count / 3).await;
     let late = level_after(count / 3..count).await;
 
-    println!("Memory in MiB and metrics: from {early:?} to {late:?}");
-    assert!(late.0 < early.0 + 2.0 && late.1 == early.1);
+    assert!(late.0 < early.0 + 2.0, "memory has grown from {} to {} MiB", early.0, late.0);
+    assert!(!early.1.is_empty());
+    assert_eq!(late.1, early.1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -112,6 +112,16 @@ impl Envoy {
         self.running.wait(PATIENCE, &format!("`{text}` in its log"), line).await
     }
 
+    /// Waits for a series of `/stats/prometheus` whose line has all these parts, and returns the whole
+    /// page. The filter writes its counts a moment after a call, and its gauges once a second.
+    pub async fn wait_for_metric(&self, parts: &[&str]) -> Result<String> {
+        let is_wanted = |line: &str| parts.iter().all(|part| line.contains(part));
+        let page = || async {
+            self.admin("/stats/prometheus").await.ok().filter(|page| page.lines().any(is_wanted))
+        };
+        self.running.wait(PATIENCE, &format!("a metric with {parts:?}"), page).await
+    }
+
     /// The answer to a GET on the admin port, such as `/stats/prometheus` or `/config_dump`.
     pub async fn admin(&self, path: &str) -> Result<String> {
         self.running.admin(path).await

@@ -2,21 +2,9 @@
 
 use super::*;
 
-async fn key_gauge(rig: &Rig) -> u64 {
-    let metrics = rig.envoy.admin("/stats/prometheus?filter=key_rejected").await.unwrap();
-    let is_bs = |line: &&str| {
-        line.contains("tokenclock_backend_key_rejected{") && line.contains(r#"backend="b""#)
-    };
-    let line = metrics.lines().find(is_bs).unwrap_or_else(|| panic!("no gauge in {metrics}"));
-    line.rsplit(' ').next().unwrap().parse().unwrap()
-}
-
-async fn wait_for_key_gauge(rig: &Rig, value: u64) {
-    let deadline = Instant::now() + secs(10);
-    while key_gauge(rig).await != value {
-        assert!(Instant::now() < deadline, "the gauge does not become {value}");
-        sleep(ms(50)).await;
-    }
+async fn wait_for_key_gauge(rig: &Rig, value: u8) {
+    let parts = ["tokenclock_backend_key_rejected{", r#"backend="b""#, &format!("}} {value}")];
+    rig.envoy.wait_for_metric(&parts).await.unwrap();
 }
 
 fn overflowing_to_hosted_b() -> Value {

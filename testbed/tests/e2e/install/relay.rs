@@ -51,14 +51,8 @@ async fn a_file_with_a_continuation_gets_a_relay_that_continues_and_has_no_trap(
     for request in a.requests().iter().chain(&b.requests()) {
         assert_eq!(request.header(header::RELAY), None);
     }
-    let deadline = Instant::now() + secs(30);
     for name in ["tokenclock_extra_attempts_total{", "tokenclock_repeated_prompt_tokens_total{"] {
-        let is_labelled =
-            |line: &str| line.contains(name) && line.contains(r#"kind="continuation""#);
-        while !envoy.admin("/stats/prometheus").await?.lines().any(is_labelled) {
-            assert!(Instant::now() < deadline, "no {name}");
-            sleep(ms(100)).await;
-        }
+        envoy.wait_for_metric(&[name, r#"kind="continuation""#]).await?;
     }
     fs::write(folder.path().join("dump.json"), envoy.admin("/config_dump").await?)?;
     let mut check = tokenclock(["check", "--envoy", "--strict", "dump.json"]);

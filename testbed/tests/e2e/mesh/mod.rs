@@ -183,13 +183,9 @@ async fn one_hop(args: &str) -> Result<()> {
     let outcomes =
         Vec::from_iter(envoy.wait_for_timelines(5).await?.into_iter().map(|it| it.outcome));
     assert_eq!(outcomes, ["ok", "ok", "ok", "stall_timeout", "first_token_timeout"]);
-    let metrics = envoy.admin("/stats/prometheus").await?;
     let counted =
         ["tokenclock_attempts_total{", r#"backend="b""#, r#"rule="direct""#, r#"reason="ok""#];
-    assert!(
-        metrics.lines().any(|line| counted.iter().all(|part| line.contains(part))),
-        "{metrics}"
-    );
+    envoy.wait_for_metric(&counted).await?;
 
     clients::assert_http_10_is_guarded(envoy.url(), &a).await?;
     clients::assert_odd_names_pass(envoy.url(), &a).await?;

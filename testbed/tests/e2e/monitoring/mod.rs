@@ -75,8 +75,8 @@ async fn clients_cannot_add_label_values() -> Result<()> {
         rig.call(&call).await;
     }
     rig.timelines(60).await;
-    let metrics = rig.envoy.admin("/stats/prometheus").await?;
-    assert!(metrics.contains(r#"rule="small""#) && metrics.contains(r#"reason="invalid_header""#));
+    rig.envoy.wait_for_metric(&[r#"rule="small""#]).await?;
+    let metrics = rig.envoy.wait_for_metric(&[r#"reason="invalid_header""#]).await?;
     assert_eq!(metrics.lines().find(|line| line.contains("novel")), None);
     Ok(())
 }

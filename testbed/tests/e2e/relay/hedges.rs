@@ -49,7 +49,9 @@ async fn a_hedge_that_wins_and_breaks_is_continued_and_both_are_counted_with_the
     assert_whole(&rig.chat().await);
     let expected = ["first superseded", "hedge upstream_error continued", "continuation ok"];
     assert_eq!(attempts(rig.timelines(3).await), expected);
-    sleep(SLACK).await;
+    rig.envoy.wait_for_metric(&["tokenclock_calls_total{"]).await.unwrap();
+    // The worker answers this after it has written the rest of that batch.
+    rig.status().await;
     let stats = rig.envoy.stats().await.unwrap();
     let sum = |metric: &str, kind: &str| -> u64 {
         stats

@@ -40,14 +40,7 @@ async fn both_listeners_are_guarded_and_each_keeps_its_own_settings() -> Result<
         assert_eq!(their_log(&envoy, 5).await.len(), 5);
         let timelines = envoy.wait_for_timelines(3).await?;
         assert!(timelines.len() == 3 && timelines.iter().all(|it| it.replica.is_some()));
-
-        let deadline = Instant::now() + secs(30);
-        let has_both =
-            |line: &str| line.contains(r#"backend="main""#) && line.contains(r#"site="lab""#);
-        while !envoy.admin("/stats/prometheus").await?.lines().any(has_both) {
-            assert!(Instant::now() < deadline, "no metric has our label and theirs");
-            sleep(ms(100)).await;
-        }
+        envoy.wait_for_metric(&[r#"backend="main""#, r#"site="lab""#]).await?;
     }
     Ok(())
 }
