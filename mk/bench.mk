@@ -31,8 +31,8 @@ $(TARGET_DIR)/floor.wasm: testbed/src/lab/bench/cost/floor.wat
 bench-tail: build $(PEERS)/installed $(SMG_HOME)/installed ## Compare answers under faults with Envoy, LiteLLM and smg
 	$(BENCH) tail $(ARGS)
 
-bench-rehearsal: filter ## Play that workload on a simulated clock (CONTENDERS=file, TIMELINES=folder)
-	CONTENDERS=$(abspath $(CONTENDERS)) TIMELINES=$(abspath $(TIMELINES)) \
+bench-rehearsal: filter ## Play that workload on a simulated clock (CONTENDERS=file, TRACE=file, TIMELINES=folder)
+	CONTENDERS=$(abspath $(CONTENDERS)) TRACE=$(abspath $(TRACE)) TIMELINES=$(abspath $(TIMELINES)) \
 		cargo test --locked --release -p tokenclock --lib tail::rehearsal::figures -- --ignored --nocapture
 
 $(SMG_HOME)/installed:

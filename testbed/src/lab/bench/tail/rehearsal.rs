@@ -12,6 +12,7 @@ use super::workload::troubles::{self, CALM, Change, LONG_PROMPTS};
 use super::workload::{self, Arrival, FALLBACK};
 use super::{Job, kept};
 use crate::lab::bench::rehearsal::Gpus;
+use crate::lab::bench::trace::Trace;
 use crate::lab::mock::gpu::{Fault, Stats};
 
 const GPUS: [&str; 5] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80", "b"];
@@ -27,7 +28,12 @@ enum Weather {
 }
 
 /// Clients do not retry here.
-fn play(contender: &Contender, seed: u64, weather: Weather) -> (Run, Vec<Story>) {
+fn play(
+    contender: &Contender,
+    seed: u64,
+    weather: Weather,
+    trace: Option<&Trace>,
+) -> (Run, Vec<Story>) {
     let Settings::Tokenclock { config, relay } = &contender.proxy else { panic!("it is a peer") };
     let setup = if *relay { Setup::Relay } else { Setup::TwoHops };
     let profiles = workload::gpus(seed);
@@ -39,7 +45,7 @@ fn play(contender: &Contender, seed: u64, weather: Weather) -> (Run, Vec<Story>)
     config["routing"]["steer_replicas"] = json!(true);
     sim.start_worker(&config, seed);
 
-    let mut arrivals = workload::arrivals(seed, weather == Weather::Troubles, None).unwrap();
+    let mut arrivals = workload::arrivals(seed, weather == Weather::Troubles, trace).unwrap();
     if let Weather::Uneven(one_in) = weather {
         arrivals.retain(|arrival| arrival.session.is_multiple_of(one_in));
     }
@@ -99,8 +105,17 @@ fn seen(arrival: &Arrival, tokens: &[Duration]) -> Seen {
 }
 
 fn rehearse(contender: Contender, seeds: u64, weather: Weather) -> Entry {
+    rehearse_with(contender, seeds, weather, None)
+}
+
+fn rehearse_with(
+    contender: Contender,
+    seeds: u64,
+    weather: Weather,
+    trace: Option<&Trace>,
+) -> Entry {
     let runs = (201..201 + seeds).map(|seed| {
-        let (run, stories) = play(&contender, seed, weather);
+        let (run, stories) = play(&contender, seed, weather, trace);
         if let Some(folder) = std::env::var_os("TIMELINES")
             .filter(|it| !it.is_empty() && !matches!(weather, Weather::Uneven(_)))
         {
@@ -152,7 +167,11 @@ fn figures() {
     let mut all = contenders::load(file.as_deref().map(AsRef::as_ref)).unwrap();
     all.extend(all.iter().flat_map(Contender::ablations).collect::<Vec<_>>());
     all.retain(Contender::is_ours);
-    let all = |weather| all.iter().map(|it| rehearse(it.clone(), 10, weather)).collect::<Vec<_>>();
+    let trace = std::env::var_os("TRACE").filter(|it| !it.is_empty());
+    let trace = trace.map(|file| Trace::read(file.as_ref()).unwrap());
+    let all = |weather| {
+        Vec::from_iter(all.iter().map(|it| rehearse_with(it.clone(), 10, weather, trace.as_ref())))
+    };
     for entries in [all(Weather::Calm), all(Weather::Troubles)] {
         let (answers, costs) = (score::answers(&entries), score::costs(&entries));
         println!("\n{answers}\n\n{costs}\n\n{}", score::phases(&entries));
