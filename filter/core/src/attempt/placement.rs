@@ -25,6 +25,8 @@ pub struct Placement {
     pub reason: Reason,
     /// The backend's own first-token deadline.
     pub own_first_token: Option<Duration>,
+    /// The tokens that its replica had to read before its own prompt.
+    pub tokens_ahead: u64,
     /// The server had been idle past its `cold_after`.
     pub cold: bool,
 }
@@ -99,6 +101,7 @@ pub fn place(
     reason: Reason,
 ) -> Placement {
     let known = cx.fleet.backend(backend);
+    let unread = seat.replica.map_or(0, |replica| cx.fleet.unread(cx.now, replica));
     Placement {
         backend,
         slot,
@@ -108,6 +111,7 @@ pub fn place(
         dispatched: cx.now,
         reason,
         own_first_token: known.and_then(|it| it.settings().first_token),
+        tokens_ahead: unread.saturating_sub(slot.unread()).into(),
         cold: known.is_some_and(|it| it.is_cold(cx.now, seat.replica)),
     }
 }

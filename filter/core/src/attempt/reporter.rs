@@ -115,6 +115,13 @@ impl Reporter {
         }
     }
 
+    /// The first token has come.
+    pub fn note_read(&mut self, cx: &mut Context<'_>) {
+        if self.has_slot && self.placement.slot.unread() > 0 {
+            self.placement.slot = cx.fleet.note_read(cx.now, self.placement.slot);
+        }
+    }
+
     pub fn mute(&mut self) {
         self.muted = true;
     }

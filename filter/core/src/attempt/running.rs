@@ -91,7 +91,8 @@ impl Running {
         input_tokens: u64,
     ) -> Duration {
         let loading = if self.placement().cold { limits.model_load } else { Duration::ZERO };
-        let usual = limits.first_token_for(input_tokens, self.placement().own_first_token);
+        let Placement { tokens_ahead, own_first_token, .. } = *self.placement();
+        let usual = limits.first_token_for(input_tokens + tokens_ahead, own_first_token);
         self.abandoned_after.unwrap_or(usual.saturating_add(loading))
     }
 
@@ -282,10 +283,11 @@ impl Running {
         if cx.request.leaves_state() {
             self.note_made(cx);
         }
-        if news.first_token
-            && let Some(first) = self.first_token(cx)
-        {
-            self.report(cx, Report::FirstToken(first, self.overdue.arrival()));
+        if news.first_token {
+            self.reporter.note_read(cx);
+            if let Some(first) = self.first_token(cx) {
+                self.report(cx, Report::FirstToken(first, self.overdue.arrival()));
+            }
         }
         if let Some(sample) = news.sample {
             self.report_gaps(cx, sample);
@@ -406,7 +408,6 @@ impl Running {
     /// Whether the wait for the first token holds nothing but the backend's queue and prefill.
     fn wait_shows_load(&self, cx: &Context<'_>) -> bool {
         let loads_model = self.placement().cold || cx.past.awaits_model_since.is_some();
-        let waits_by_design = cx.request.may_reason_unseen() || cx.request.is_background();
-        !loads_model && !self.wait_is_unfair && !waits_by_design
+        !loads_model && !self.wait_is_unfair && !cx.request.may_start_late()
     }
 }

@@ -39,8 +39,9 @@ pub fn due(cx: &Context<'_>, attempt: &Attempt) -> Option<Instant> {
         _ => {
             let backend = cx.fleet.backend(placement.backend)?;
             let tail = waits.tail(placement.backend, tokens);
-            tail.map(|tail| tail.max(backend.longest_prefill(&placement.rule, tokens)))
-                .or_else(|| backend.first_token_patience(&placement.rule, tokens))
+            let prefill = backend.longest_prefill(&placement.rule, tokens + placement.tokens_ahead);
+            tail.or_else(|| backend.first_token_patience(&placement.rule, tokens))
+                .map(|usual| usual.max(prefill))
         }
     };
     // A target that has recovered gets this head start, and so wins.
@@ -60,7 +61,7 @@ fn is_probe(attempt: &Attempt) -> bool {
 /// The history from which a hedge starts now; or when to ask again. Probes are rare, and their
 /// callers have not asked for the risk, so their hedges are free.
 pub fn start(cx: &mut Context<'_>, late: &Attempt) -> Result<CallRecord, Instant> {
-    let next = next_attempt::beside(cx, late)
+    let next = next_attempt::beside(cx, late, is_probe(late))
         .filter(|_| is_probe(late) || cx.fleet.spend_hedge(cx.now, cx.request));
     let Some(next) = next else { return Err(cx.now + LOOK.max(waited(late, cx.now) / 4)) };
     let mut past = cx.past.clone();

@@ -89,9 +89,9 @@ pub fn preview_retry(cx: &mut Context<'_>, attempt: &Attempt, has_front_hop: boo
 }
 
 /// Where a hedge beside this attempt could go now.
-pub fn beside(cx: &mut Context<'_>, late: &Attempt) -> Option<Next> {
+pub fn beside(cx: &mut Context<'_>, late: &Attempt, is_probe: bool) -> Option<Next> {
     let targets = targets(cx, late, Cure::FasterBackend, None);
-    let next = Some(retry::hedge_target(&targets)?.view.id);
+    let next = Some(retry::hedge_target(&targets, is_probe)?.view.id);
     Some(remember(late, &targets, Decision { next, ..Verdict::Failover.into() }))
 }
 

@@ -105,7 +105,7 @@ impl Backend {
 
     /// The backend as last read.
     pub fn view(&self, from: &Viewpoint<'_>, load: Load<'_>) -> View {
-        let whole = self.whole.view(self.setting(), from);
+        let whole = View { key: self.key, ..self.whole.view(self.setting(), from) };
         let mut view = self.pool.view(self.setting(), from, whole, load);
         let most = self.settings.max_concurrent.unwrap_or(u32::MAX);
         (view.slots, view.spare_slots) = (view.slots.min(most), view.spare_slots.min(most));

@@ -33,6 +33,7 @@ use self::server::Pending;
 use crate::config::{Affinity, BackendId, Config, Rule};
 use crate::guard::Wake;
 use crate::names::{Class, ReplicaChoice, Task};
+use crate::policy::room::{self, Room};
 use crate::policy::routing::{self, View};
 use crate::request::Request;
 use crate::store::Namespace;
@@ -198,16 +199,20 @@ impl Fleet {
                 ReplicaChoice::Envoy
             }));
         }
-        let slots = setting.backend.max_concurrent_per_replica.unwrap_or(u32::MAX);
+        let room = Room::of(setting.backend, request.rule());
         let wish =
-            Wish { turn: turn(request), probe: to.replica, is_retry: !avoids.is_empty(), slots };
+            Wish { turn: turn(request), probe: to.replica, is_retry: !avoids.is_empty(), room };
         let plan = pool.plan(setting, &viewpoint(now, request, avoids), &wish);
         let mut seat = plan.unsteered();
         if seat.is_none() {
-            let backend = slot.backend;
-            *slot = self.ledger.seat(now, *slot, &mut |load| {
-                seat = plan.seat(load(backend) + 1, load, must);
-                seat?.replica.map(Into::into)
+            // Only a first token shows that a prompt has been read.
+            let shows = request.streams() && !request.may_start_late();
+            let (own, tokens) = (*slot, if shows { request.estimated_input() } else { 0 });
+            *slot = self.ledger.exchange(now, own, &mut |load| {
+                seat = plan.seat(load(own.backend) + 1, load, must);
+                let replica = seat.and_then(|seat| seat.replica);
+                let unread = tokens.saturating_sub(plan.cached_tokens(replica).into());
+                own.on(replica.map(Into::into)).with_unread(unread)
             });
         }
         pool.steering_mut().settle(&plan, wish.turn, seat?);
@@ -238,7 +243,17 @@ impl Fleet {
     }
 
     pub fn move_slot(&mut self, now: Instant, slot: Slot, replica: Option<ReplicaKey>) -> Slot {
-        self.ledger.seat(now, slot, &mut |_| replica.map(Into::into))
+        self.ledger.exchange(now, slot, &mut |_| slot.on(replica.map(Into::into)))
+    }
+
+    /// The tokens that a replica has yet to read, as last read.
+    pub fn unread(&self, now: Instant, replica: ReplicaKey) -> u32 {
+        room::unread(&|key| self.ledger.in_flight(now, key), replica)
+    }
+
+    /// The prompt of the attempt that has this slot has been read.
+    pub fn note_read(&mut self, now: Instant, slot: Slot) -> Slot {
+        self.ledger.exchange(now, slot, &mut |_| slot.with_unread(0))
     }
 
     /// Notes that a server has made something which later calls may refer to.

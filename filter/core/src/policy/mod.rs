@@ -3,4 +3,5 @@
 pub mod budget;
 pub mod replicas;
 pub mod retry;
+pub(crate) mod room;
 pub mod routing;

@@ -5,12 +5,17 @@
 
 use core::cmp::Reverse;
 
+use super::room::{self, Room};
 use crate::store::keys::{Key, ReplicaKey};
+use crate::store::ledger::Load;
 
 /// A key leaves its place when that has this much more load than the mean. With the multiple alone,
 /// chance would move many keys at low load.
 const MOST_OVER_MEAN: f64 = 1.25;
 const SLACK: f64 = 4.0;
+
+/// It also leaves while the tokens to be read there are this many more than its cache would save.
+const MOST_TOKENS_AHEAD: u32 = 2000;
 
 /// Without a key, this many replicas are compared.
 const COMPARED: usize = 8;
@@ -25,12 +30,11 @@ pub struct Ask {
     pub trials: Vec<(ReplicaKey, u32)>,
     /// Its affinity key.
     pub key: Option<u64>,
-    /// A replica that has its cache, whatever the key says.
-    pub cached_on: Option<ReplicaKey>,
+    /// A replica that has this many of its tokens cached, whatever the key says.
+    pub cache: Option<(ReplicaKey, u32)>,
     /// Counts calls, so that ties go round.
     pub turn: u32,
-    /// On each replica.
-    pub slots: u32,
+    pub room: Room,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,14 +48,22 @@ pub enum Pick {
     None,
 }
 
+impl Ask {
+    pub fn cached_tokens(&self, replica: ReplicaKey) -> u32 {
+        self.cache.filter(|(on, _)| *on == replica).map_or(0, |(_, tokens)| tokens)
+    }
+}
+
 /// `in_flight` is the whole pool's, with this attempt.
-pub fn pick(ask: &Ask, in_flight: u32, load: &dyn Fn(ReplicaKey) -> u32) -> Pick {
+pub fn pick(ask: &Ask, in_flight: u32, load: Load<'_>) -> Pick {
+    let taken = |replica: ReplicaKey| ask.room.taken(load, replica);
+    let has_room = |replica: &ReplicaKey| taken(*replica) < ask.room.slots;
+    let busyness = |it: ReplicaKey| (!has_room(&it), taken(it) + room::unread_calls(load, it));
     let least_busy = |all: &[ReplicaKey], most: usize| {
         let start = (ask.turn as usize).checked_rem(all.len())?;
         let round = all.iter().cycle().skip(start).take(all.len().min(most));
-        round.copied().min_by_key(|replica| load(*replica))
+        round.copied().min_by_key(|replica| busyness(*replica))
     };
-    let has_room = |replica: &ReplicaKey| load(*replica) < ask.slots;
     let healthy = match ask.key {
         Some(key) => by_key(ask, key, in_flight, load),
         None => {
@@ -62,18 +74,18 @@ pub fn pick(ask: &Ask, in_flight: u32, load: &dyn Fn(ReplicaKey) -> u32) -> Pick
     let healthy = healthy.or_else(|| any().filter(has_room).map(|it| (it, Pick::LeastBusy(it))));
     // The bound that the healthy ones would have if none were troubled.
     let overworked = load_bound(in_flight, ask.healthy.len() + ask.trials.len());
-    if let Some((_, pick)) = healthy.filter(|(replica, _)| load(*replica) < overworked) {
+    if let Some((_, pick)) = healthy.filter(|(replica, _)| taken(*replica) < overworked) {
         return pick;
     }
-    let open =
-        ask.trials.iter().filter(|(it, slots)| load(*it) < ask.slots.min(*slots).min(overworked));
-    if let Some((replica, _)) = open.min_by_key(|(replica, _)| load(*replica)) {
+    let most = ask.room.slots.min(overworked);
+    let open = ask.trials.iter().filter(|(it, slots)| taken(*it) < most.min(*slots));
+    if let Some((replica, _)) = open.min_by_key(|(replica, _)| busyness(*replica)) {
         return Pick::Slow(*replica);
     }
+    // A slow replica is taken to need twice as long for a call as a healthy one.
+    let beats = |healthy, slow| taken(healthy) < 2 * taken(slow) + SLACK as u32;
     match (healthy, least_busy(&ask.slow, usize::MAX)) {
-        (Some((replica, pick)), Some(slow)) if load(replica) < 2 * load(slow) + SLACK as u32 => {
-            pick
-        }
+        (Some((replica, pick)), Some(slow)) if beats(replica, slow) => pick,
         (_, Some(slow)) if has_room(&slow) => Pick::Slow(slow),
         (Some((_, pick)), _) => pick,
         (None, slow) => match (any().or(slow), ask.worst.iter().copied().find(has_room)) {
@@ -83,15 +95,14 @@ pub fn pick(ask: &Ask, in_flight: u32, load: &dyn Fn(ReplicaKey) -> u32) -> Pick
     }
 }
 
-fn by_key(
-    ask: &Ask,
-    key: u64,
-    in_flight: u32,
-    load: &dyn Fn(ReplicaKey) -> u32,
-) -> Option<(ReplicaKey, Pick)> {
-    let bound = load_bound(in_flight, ask.healthy.len()).min(ask.slots);
-    let has_room = |replica: &ReplicaKey| load(*replica) < bound;
-    if let Some(cached) = ask.cached_on.filter(|it| ask.healthy.contains(it)).filter(has_room) {
+fn by_key(ask: &Ask, key: u64, in_flight: u32, load: Load<'_>) -> Option<(ReplicaKey, Pick)> {
+    let bound = load_bound(in_flight, ask.healthy.len()).min(ask.room.slots);
+    let has_room = |&it: &ReplicaKey| {
+        let worth_waiting_for = ask.cached_tokens(it).saturating_add(MOST_TOKENS_AHEAD);
+        ask.room.taken(load, it) < bound && room::unread(load, it) <= worth_waiting_for
+    };
+    let cached = ask.cache.map(|(replica, _)| replica);
+    if let Some(cached) = cached.filter(|it| ask.healthy.contains(it)).filter(has_room) {
         return Some((cached, Pick::Home(cached)));
     }
     let (replica, is_home) = first_with_room(&ask.healthy, key, |it| (*it).into(), has_room)?;

@@ -165,12 +165,20 @@ fn retry_now(
 }
 
 /// Where a hedge goes: to a healthy target that has room and is expected in time, a sibling first.
-pub fn hedge_target(targets: &[Target]) -> Option<&Target> {
+///
+/// When the healthy siblings are all full, the pool is slow because it is busy, and the fallbacks are
+/// needed for the calls that have no slot at all. Only a probe, which is in real doubt, may go there.
+pub fn hedge_target(targets: &[Target], is_probe: bool) -> Option<&Target> {
+    let stays = !is_probe && targets.iter().any(|it| it.sibling && it.view.trouble.is_none());
     let is_fit = |target: &&Target| {
         let is_ready = target.view.trouble.is_none() && target.view.paused_for.is_zero();
         is_ready && target.has_slot && !target.barred && !target.tried && !would_miss(target)
     };
-    targets.iter().filter(is_fit).min_by_key(|target| !target.sibling)
+    targets
+        .iter()
+        .filter(is_fit)
+        .filter(|it| it.sibling || !stays)
+        .min_by_key(|target| !target.sibling)
 }
 
 fn would_miss(target: &Target) -> bool {

@@ -254,6 +254,11 @@ impl Request {
         self.facts.as_ref().is_some_and(RequestFacts::may_reason_unseen)
     }
 
+    /// Whether its first token may come long after its prompt has been read.
+    pub fn may_start_late(&self) -> bool {
+        self.may_reason_unseen() || self.is_background()
+    }
+
     /// Whether its answer will have gaps to measure, as far as is known.
     pub fn may_show_gaps(&self) -> bool {
         let cap = self.facts.as_ref().and_then(|facts| facts.output_cap);

@@ -24,6 +24,7 @@ mod routing;
 mod shortage;
 mod state;
 mod tenants;
+mod unread;
 mod worlds;
 
 mod prelude {

@@ -5,6 +5,7 @@ mod failures;
 mod hosts;
 mod picker;
 mod privacy;
+mod shortage;
 mod slots;
 mod soak;
 mod state;

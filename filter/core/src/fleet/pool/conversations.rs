@@ -47,8 +47,8 @@ pub struct Cache {
 /// What is known of a call's conversation.
 pub struct Known {
     pub key: u64,
-    /// An earlier turn has left a cache.
-    pub has_cache: bool,
+    /// An earlier turn has left a cache, of this many tokens.
+    pub cached_tokens: Option<u32>,
     pub cache: Option<Cache>,
     depth: u8,
 }
@@ -100,7 +100,7 @@ impl Conversations {
             own.filter(|it| turn.is_named || u64::from(it.input_tokens) < turn.input_tokens);
         Some(Known {
             key: *turn.prefixes.get(depth)?,
-            has_cache: earlier.is_some(),
+            cached_tokens: earlier.map(|earlier| earlier.input_tokens),
             cache: earlier.and_then(|earlier| earlier.cache),
             depth: depth as u8,
         })

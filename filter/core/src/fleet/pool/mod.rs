@@ -27,6 +27,7 @@ use super::health::{ServerHealth, State};
 use super::report::Report;
 use super::server::{Pending, Server, Setting, Viewpoint, Written};
 use crate::names::ReplicaChoice;
+use crate::policy::room::Room;
 use crate::policy::routing::View;
 use crate::sorting::sort_by_key;
 use crate::store::keys::{ReplicaKey, RuleKey};
@@ -160,7 +161,7 @@ impl Pool {
                 (per_replica.unwrap_or(u32::MAX), per_replica.is_some() && self.single.is_none());
             return View { slots, spare_slots: slots, awaits_size, ..whole };
         }
-        self.outlook(setting, from).view(whole, per_replica, load)
+        self.outlook(setting, from).view(whole, Room::of(setting.backend, from.rule), load)
     }
 
     /// The replica that a probe of the whole backend should test.

@@ -3,9 +3,10 @@
 use super::Replica;
 use crate::fleet::server::{Setting, Viewpoint};
 use crate::names::Signal;
+use crate::policy::room::Room;
 use crate::policy::routing::{Rank, View};
 use crate::sorting::sort_by;
-use crate::store::keys::ReplicaKey;
+use crate::store::keys::{BackendKey, ReplicaKey};
 use crate::store::ledger::Load;
 
 /// What the filter can do for this request.
@@ -138,8 +139,8 @@ impl<'a> Outlook<'a> {
         due.max_by_key(|(_, view)| view.probe_is_pressing).map(|(key, _)| *key)
     }
 
-    /// `whole` is the view of the backend's own health, and `per_replica` each one's slots.
-    pub fn view(&self, whole: View, per_replica: Option<u32>, load: Load<'_>) -> View {
+    /// `whole` is the view of the backend's own health.
+    pub fn view(&self, whole: View, room: Room, load: Load<'_>) -> View {
         let healthy = self.healthy();
         let least_bad =
             self.least_bad().map(|(_, view)| view).filter(|view| self.is_loaded(healthy, view));
@@ -159,10 +160,10 @@ impl<'a> Outlook<'a> {
         (view.has_siblings, view.is_steered) = (!self.is_exhausted, self.terms.steers);
         let unknown = if self.terms.searches { self.unknown() } else { 0 };
         view.names_healthy_replica = self.terms.steers && healthy > unknown;
-        if let Some(each) = per_replica {
+        if room.slots < u32::MAX {
             let rank = least_bad.map_or(Rank::Healthy, |view| view.rank());
-            view.slots = self.slots(each, rank, load);
-            view.spare_slots = self.slots(each, rank.max(Rank::Slow), load);
+            view.slots = self.slots(whole.key, room, rank, load);
+            view.spare_slots = self.slots(whole.key, room, rank.max(Rank::Slow), load);
         }
         view
     }
@@ -193,17 +194,28 @@ impl<'a> Outlook<'a> {
     }
 
     /// The ledger counts a backend's slots as one, so those in use on other replicas are added to
-    /// those of the replicas up to this rank. So are the slots for trials.
-    fn slots(&self, each: u32, rank: Rank, load: Load<'_>) -> u32 {
+    /// those of the replicas up to this rank. So are the slots for trials. Closed ones are left out.
+    fn slots(&self, pool: BackendKey, room: Room, rank: Rank, load: Load<'_>) -> u32 {
+        let each = room.slots;
         if !self.terms.steers || self.maker.is_some() {
             return each.saturating_mul(self.hosts.max(1));
         }
         let worse = || self.watched.iter().filter(|(_, view)| view.rank() > rank);
         let usable = self.reachable().saturating_sub(worse().count() as u32).max(1);
         let absent = self.replicas.iter().filter(|it| it.is_absent).map(|replica| replica.key);
-        let closed = absent.chain(self.avoided.iter().copied()).map(|key| load(key.into()));
+        let elsewhere = absent.chain(self.avoided.iter().copied()).map(|key| load(key.into()));
         let on_trial =
             worse().map(|(key, view)| load((*key).into()).max(view.trial_slots.min(each)));
-        closed.chain(on_trial).fold(each.saturating_mul(usable), u32::saturating_add)
+        let all = elsewhere.chain(on_trial).fold(each.saturating_mul(usable), u32::saturating_add);
+        if load(pool.into()).saturating_add(room.most_closed(load, pool.into())) < all {
+            return all;
+        }
+        let spotless = self.spotless().into_iter().map(|key| (key, each));
+        let offered = |it: &View| if it.rank() > rank { it.trial_slots.min(each) } else { each };
+        let others = self.watched.iter().map(|(key, view)| (*key, offered(view)));
+        let closed = spotless.chain(others).map(|(key, offered)| {
+            room.taken(load, key).min(offered).saturating_sub(load(key.into()))
+        });
+        closed.fold(all, u32::saturating_sub)
     }
 }

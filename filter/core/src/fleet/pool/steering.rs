@@ -7,6 +7,7 @@ use super::outlook::{Outlook, Terms};
 use crate::fleet::server::Viewpoint;
 use crate::names::ReplicaChoice;
 use crate::policy::replicas::{self, Ask, Pick};
+use crate::policy::room::Room;
 use crate::policy::routing::Rank;
 use crate::store::Shared;
 use crate::store::keys::ReplicaKey;
@@ -23,8 +24,7 @@ pub struct Wish<'a> {
     /// It has taken the turn to test this replica.
     pub probe: Option<ReplicaKey>,
     pub is_retry: bool,
-    /// Slots on each replica.
-    pub slots: u32,
+    pub room: Room,
 }
 
 /// Where in its backend an attempt is, or is meant to be.
@@ -70,14 +70,21 @@ impl Plan {
         }
     }
 
+    /// How much of the prompt is known to be cached there.
+    pub fn cached_tokens(&self, replica: Option<ReplicaKey>) -> u32 {
+        match (self, replica) {
+            (Self::Open { ask, .. }, Some(replica)) => ask.cached_tokens(replica),
+            _ => 0,
+        }
+    }
+
     /// `None` if no replica has room. `in_flight` is that of the whole backend, with this attempt.
     pub fn seat(&self, in_flight: u32, load: Load<'_>, must: bool) -> Option<Seat> {
         let (ask, is_named, may_search) = match *self {
             Self::Fixed(seat) => return Some(seat),
             Self::Open { ref ask, is_named, may_search, .. } => (ask, is_named, may_search),
         };
-        let pick = replicas::pick(ask, in_flight, &|replica| load(replica.into()));
-        let (replica, choice) = match pick {
+        let (replica, choice) = match replicas::pick(ask, in_flight, load) {
             Pick::Home(replica) if is_named => (replica, ReplicaChoice::Conversation),
             Pick::Home(replica) => (replica, ReplicaChoice::Prefix),
             Pick::Spill(replica) => (replica, ReplicaChoice::Spill),
@@ -157,8 +164,9 @@ impl Steering {
         }
         let known =
             wish.turn.and_then(|it| self.conversations.look_up(from.now, it, outlook.hosts));
-        let (has_cache, cache) =
-            known.as_ref().map_or((false, None), |it| (it.has_cache, it.cache));
+        let (cached_tokens, cache) =
+            known.as_ref().map_or((None, None), |it| (it.cached_tokens, it.cache));
+        let has_cache = cached_tokens.is_some();
         let has_strayed = cache.is_some_and(|cache| cache.has_strayed);
         let mut worst = if best > Some(Rank::Slow) { outlook.worst() } else { Vec::new() };
         // After an outage, those that have answered again share the load.
@@ -181,9 +189,9 @@ impl Steering {
             worst: worst.into_iter().map(|(replica, _)| replica).collect(),
             trials,
             key: known.as_ref().map(|known| known.key),
-            cached_on: cache.map(|cache| cache.replica),
+            cache: cache.map(|cache| cache.replica).zip(cached_tokens),
             turn: self.calls,
-            slots: wish.slots,
+            room: wish.room,
         };
         Plan::Open { ask, known, is_named: wish.turn.is_some_and(|turn| turn.is_named), may_search }
     }

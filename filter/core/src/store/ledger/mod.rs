@@ -9,8 +9,8 @@ mod order;
 mod slots;
 mod table;
 
-pub(crate) use slots::CACHED_ON;
 pub use slots::{Admitted, Claim, Entrant, Load, ON_REPLICA, QueueLimits, Slot, SlotOption};
+pub(crate) use slots::{CACHED_ON, unread_key};
 pub(crate) use table::Table;
 
 use core::time::Duration;
@@ -154,21 +154,22 @@ impl Ledger {
         self.transact(now, &mut |draft| draft.taken.change(slot, 1));
     }
 
-    /// Moves a slot to the replica that `choose` names, in view of the slots in use without it.
-    pub(crate) fn seat(
+    /// Exchanges a slot for the one that `choose` gives, in view of the slots in use without it.
+    pub(crate) fn exchange(
         &mut self,
         now: Instant,
         slot: Slot,
-        choose: &mut dyn FnMut(Load<'_>) -> Option<Key>,
+        choose: &mut dyn FnMut(Load<'_>) -> Slot,
     ) -> Slot {
         self.transact(now, &mut |draft| {
             draft.taken.change(slot, -1);
             let load = |key| {
-                draft.table.taken(Account::Backend(key)) + draft.taken.get(Account::Backend(key))
+                let account = Account::Backend(key);
+                draft.table.taken(account).saturating_add(draft.taken.get(account))
             };
-            let seated = slot.on(choose(&load));
-            draft.taken.change(seated, 1);
-            seated
+            let chosen = choose(&load);
+            draft.taken.change(chosen, 1);
+            chosen
         })
     }
 
@@ -261,7 +262,7 @@ impl Ledger {
     /// Slots in use on a backend or a replica, as last read.
     pub fn in_flight(&self, now: Instant, backend: Key) -> u32 {
         let others = self.live_rows(now).map(|row| row.taken.get(Account::Backend(backend)));
-        others.sum::<u32>() + self.taken.get(Account::Backend(backend))
+        others.fold(self.taken.get(Account::Backend(backend)), u32::saturating_add)
     }
 
     /// Waiters, as last read.

@@ -9,6 +9,16 @@ use crate::time::Instant;
 /// The slots in use on a backend or a replica.
 pub type Load<'a> = &'a dyn Fn(Key) -> u32;
 
+/// Counting a prompt takes one more write, at its first token. A shorter one is not worth that.
+const FEWEST_UNREAD: u64 = 500;
+/// No model's context is longer, and a thousand such prompts still add up within a count.
+const MOST_UNREAD: u64 = 1 << 21;
+
+/// Under this key, a [`Load`] gives the tokens that a pool or a replica has yet to read.
+pub fn unread_key(of: Key) -> Key {
+    !of
+}
+
 /// An option with this tier is no choice but a condition: the slot must be on this replica. To
 /// release 0.1.0 it is one more backend, which only that claim wants.
 pub const ON_REPLICA: u16 = u16::MAX - 1;
@@ -45,6 +55,8 @@ pub struct Slot {
     replica: Option<Key>,
     class: Class,
     tenant: Option<Key>,
+    /// The tokens of its prompt that its replica has yet to read.
+    unread: u32,
 }
 
 /// How many may wait, in all and of the claim's class.
@@ -74,7 +86,7 @@ pub enum Admitted {
 /// What slots are counted by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Account {
-    /// Or a replica, whose slots count for its backend too.
+    /// Or a replica, whose slots count for its backend too; or the [`unread_key`] of either.
     Backend(Key),
     Batch(Key),
     Tenant(Key),
@@ -99,14 +111,20 @@ impl Counts {
         let (replica, tenant) =
             (slot.replica.map(Account::Backend), slot.tenant.map(Account::Tenant));
         let accounts = [Some(Account::Backend(slot.backend)), replica, batch, tenant];
-        for account in accounts.into_iter().flatten() {
-            let count = self.get(account).saturating_add_signed(by);
-            match self.0.binary_search_by_key(&account, |entry| entry.0) {
-                Ok(place) if count == 0 => drop(self.0.remove(place)),
-                Ok(place) => self.0.get_mut(place).into_iter().for_each(|entry| entry.1 = count),
-                Err(place) if count > 0 => self.0.insert(place, (account, count)),
-                Err(_) => {}
-            }
+        accounts.into_iter().flatten().for_each(|account| self.add(account, by));
+        if let (Some(replica), tokens @ 1..) = (slot.replica, slot.unread as i32) {
+            self.add(Account::Backend(unread_key(replica)), by * tokens);
+            self.add(Account::Backend(unread_key(slot.backend)), by * tokens);
+        }
+    }
+
+    fn add(&mut self, account: Account, by: i32) {
+        let count = self.get(account).saturating_add_signed(by);
+        match self.0.binary_search_by_key(&account, |entry| entry.0) {
+            Ok(place) if count == 0 => drop(self.0.remove(place)),
+            Ok(place) => self.0.get_mut(place).into_iter().for_each(|entry| entry.1 = count),
+            Err(place) if count > 0 => self.0.insert(place, (account, count)),
+            Err(_) => {}
         }
     }
 }
@@ -116,6 +134,16 @@ impl Slot {
     pub(crate) fn on(self, replica: Option<Key>) -> Self {
         Self { replica, ..self }
     }
+
+    /// The same with a prompt of this many tokens to be read.
+    pub(crate) fn with_unread(self, tokens: u64) -> Self {
+        let unread = if tokens < FEWEST_UNREAD { 0 } else { tokens.min(MOST_UNREAD) as u32 };
+        Self { unread, ..self }
+    }
+
+    pub(crate) fn unread(self) -> u32 {
+        self.unread
+    }
 }
 
 impl Claim {
@@ -124,7 +152,7 @@ impl Claim {
     }
 
     pub(super) fn slot_on(&self, backend: Key) -> Slot {
-        Slot { backend, replica: None, class: self.class, tenant: self.tenant_key() }
+        Slot { backend, replica: None, class: self.class, tenant: self.tenant_key(), unread: 0 }
     }
 
     pub(super) fn meets_cache(&self, taken: impl Fn(Account) -> u32) -> bool {

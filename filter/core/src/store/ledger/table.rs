@@ -89,7 +89,7 @@ impl Queue {
 
 impl Table {
     pub(super) fn taken(&self, account: Account) -> u32 {
-        self.rows.iter().map(|row| row.taken.get(account)).sum()
+        self.rows.iter().map(|row| row.taken.get(account)).fold(0, u32::saturating_add)
     }
 
     pub(super) fn fronts<'a>(&'a self, row: &'a Row) -> impl Iterator<Item = Front<'a>> {

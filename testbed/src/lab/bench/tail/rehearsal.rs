@@ -90,8 +90,8 @@ fn befall(gpus: &mut Gpus, gpu: &str, change: Change, load_time: Duration) {
 
 fn seen(arrival: &Arrival, tokens: &[Duration]) -> Seen {
     let gap = tokens.windows(2).map(|pair| pair[1] - pair[0]).max();
-    match tokens {
-        [first, .., last] if tokens.len() >= arrival.output_tokens as usize => {
+    match (tokens.first(), tokens.last()) {
+        (Some(first), Some(last)) if tokens.len() >= arrival.output_tokens as usize => {
             let (first, total) = (*first - arrival.at, *last - arrival.at);
             Seen::answered(arrival, first, gap.unwrap_or_default(), total)
         }

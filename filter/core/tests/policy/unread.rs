@@ -1,0 +1,153 @@
+//! A replica reads prompts one after another, so a pool counts the tokens that each has yet to read.
+
+use serde_json::Value;
+use tokenclock_core::sim::Cluster;
+
+use crate::pools::{HOSTS, distinct, saying, steered, warm};
+use crate::prelude::{test, *};
+use crate::relay::{attempts, relay};
+
+/// All of one name have the same home. A later turn must have a longer prompt.
+fn named(name: &str, tokens: usize) -> Ask {
+    Ask::chat().prompt(tokens).with("prompt_cache_key", json!(name))
+}
+
+fn two_workers(config: Value) -> Sim {
+    let mut sim = warm(steered(config.clone()));
+    sim.add_worker(steered(config));
+    distinct(&mut sim, 40, 100);
+    sim
+}
+
+fn all_play(sim: &mut Sim, script: &Script) {
+    HOSTS.iter().for_each(|host| _ = sim.play(host, [script.clone()]));
+}
+
+/// Half of its `first_token` is the allowance for 10,000 tokens.
+fn allowing(per_replica: Value) -> Value {
+    steered(json!({
+        "backends": { "a": { "max_concurrent_per_replica": per_replica } },
+        "routing": { "fallback": [], "signals": [] },
+        "deadlines": { "first_token": "5s", "first_token_per_1k_input": "250ms", "queue": "1m", "total": "2m" },
+    }))
+}
+
+/// Gives each replica this call's prompt, which it takes `ms` to read.
+fn fill(sim: &mut Sim, ask: &Ask, ms: u64) {
+    all_play(sim, &Script::answers(ms, 20));
+    for name in HOSTS {
+        sim.send(0, ask.clone().with("prompt_cache_key", json!(name)));
+    }
+    sim.run(10);
+}
+
+/// The name of another conversation that has this home.
+fn neighbour(sim: &mut Sim, home: &str) -> String {
+    let mut names = (0..).map(|it| format!("other {it}"));
+    names.find(|name| sim.call(named(name, 1)).route() == [home]).unwrap()
+}
+
+#[test]
+fn a_call_leaves_its_home_while_that_reads_a_long_prompt_from_any_worker() {
+    for (tokens, streams, after_ms, stays) in [
+        (1900, true, 10, true),
+        (2100, true, 10, false),
+        (2100, true, 510, true),
+        (2100, false, 10, true),
+    ] {
+        let mut sim = two_workers(json!({}));
+        let home = sim.call(named("long", 1)).route().concat();
+        let other = neighbour(&mut sim, &home);
+        all_play(&mut sim, &Script::answers(500, 20));
+        let long = sim.send(0, named("long", tokens).with("stream", json!(streams)));
+        sim.run(after_ms);
+        let short = sim.send(1, named(&other, 2));
+        sim.settle();
+        let is_beside = sim.calls[short].route() == sim.calls[long].route();
+        assert_eq!(is_beside, stays, "{tokens} tokens, {after_ms} ms later, streams: {streams}");
+    }
+}
+
+#[test]
+fn a_conversation_waits_for_its_replica_as_long_as_its_cache_would_save() {
+    for (ahead, stays) in [(11_000, true), (13_000, false)] {
+        let mut sim = warm(steered(json!({})));
+        let home = sim.call(named("mine", 10_000)).route().concat();
+        let other = neighbour(&mut sim, &home);
+        sim.send(0, named(&other, ahead));
+        assert_eq!(sim.call(named("mine", 10_100)).route() == [&home], stays, "{ahead} ahead");
+    }
+}
+
+#[test]
+fn what_a_replica_has_cached_is_not_counted_as_unread() {
+    let mut sim = warm(steered(json!({})));
+    let home = sim.call(named("mine", 30_000)).route().concat();
+    let other = neighbour(&mut sim, &home);
+    sim.send(0, named("mine", 31_000));
+    assert_eq!(sim.call(named(&other, 2)).route(), [&home]);
+}
+
+#[test]
+fn the_first_token_deadline_allows_for_the_tokens_ahead() {
+    let mut sim = warm(allowing(Value::Null));
+    fill(&mut sim, &Ask::chat().prompt(20_000), 3000);
+    all_play(&mut sim, &Script::answers(9000, 20));
+    let call = sim.call(saying("hello"));
+    assert_eq!(attempts(call), ["first ok"]);
+    let limit = call.timelines[0].deadlines.unwrap().first_token_ms.unwrap();
+    assert!((10_000.0..10_020.0).contains(&limit), "{limit}");
+}
+
+#[test]
+fn a_call_waits_in_the_queue_rather_than_spend_half_its_first_token_behind_other_prompts() {
+    // A model that reasons unseen has read its prompt long before its first token.
+    for (tokens, effort, waits) in
+        [(9900, "none", false), (10_100, "none", true), (10_100, "high", false)]
+    {
+        let mut sim = warm(allowing(json!(8)));
+        fill(&mut sim, &Ask::chat().prompt(tokens).with("reasoning_effort", json!(effort)), 3010);
+        let call = sim.call(saying("hello"));
+        assert_eq!(attempts(call), ["first ok"]);
+        let queued = call.timelines[0].queue_ms.unwrap();
+        let expected = if waits { 3000.0..=3050.0 } else { 0.0..=0.0 };
+        assert!(expected.contains(&queued), "{queued} ms behind {tokens} tokens");
+    }
+}
+
+#[test]
+fn a_prompt_whose_attempt_ends_with_no_token_is_no_longer_counted() {
+    let mut sim = warm(allowing(json!(8)));
+    fill(&mut sim, &Ask::chat().prompt(50_000).leaving_after(100), 3000);
+    sim.settle();
+    all_play(&mut sim, &Script::healthy());
+    let call = &sim.call(saying("hello")).timelines[0];
+    assert_eq!((call.queue_ms, call.replica_choice.as_deref()), (Some(0.0), Some("prefix")));
+}
+
+fn relayed_pool(config: Value) -> Sim {
+    let mut sim = relay(steered(config));
+    sim.clusters.insert("a".into(), Cluster::of(HOSTS));
+    distinct(&mut sim, 40, 600);
+    sim
+}
+
+#[test]
+fn auto_does_not_hedge_the_wait_for_the_prompts_ahead() {
+    for (first_ms, hedges) in [(900, false), (1200, true)] {
+        let mut sim = relayed_pool(json!({ "hedge": { "after": "auto" } }));
+        fill(&mut sim, &Ask::chat().prompt(5000), 950);
+        // With gaps of 20 ms, 5,000 tokens may take a second.
+        all_play(&mut sim, &Script::answers(first_ms, 20));
+        assert_eq!(sim.call(saying("hello")).route().len() > 1, hedges, "after {first_ms} ms");
+    }
+}
+
+#[test]
+fn a_hedge_does_not_leave_a_pool_whose_healthy_replicas_are_only_full() {
+    let backends = json!({ "a": { "max_concurrent_per_replica": 1 } });
+    let mut sim = relayed_pool(json!({ "hedge": { "after": "300ms" }, "backends": backends }));
+    all_play(&mut sim, &Script::answers(600, 20));
+    let calls = distinct(&mut sim, 4, 0);
+    assert!(calls.iter().all(|call| attempts(call) == ["first ok"]));
+}
