@@ -32,7 +32,9 @@ impl Add<Duration> for Instant {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {
-        let micros = span.as_secs().saturating_mul(1_000_000);
+        // On wasm32, `saturating_mul` is a call that multiplies 128 bits.
+        let is_huge = span.as_secs() > u64::MAX / 1_000_000;
+        let micros = if is_huge { u64::MAX } else { span.as_secs() * 1_000_000 };
         Self(self.0.saturating_add(micros).saturating_add(span.subsec_micros().into()))
     }
 }

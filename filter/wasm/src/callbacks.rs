@@ -8,6 +8,10 @@ use crate::host::envoy::Envoy;
 use crate::host::{Flow, Piece};
 use crate::worker::Jobs;
 
+/// It is smaller and faster than the default, and a call makes about a hundred allocations.
+#[global_allocator]
+static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
+
 thread_local! {
     static JOBS: Jobs<Envoy> = Jobs::new(Envoy);
 }
