@@ -17,6 +17,9 @@ use crate::lab::mock::gpu::{Fault, Stats};
 
 const GPUS: [&str; 5] = ["10.0.0.1:80", "10.0.0.2:80", "10.0.0.3:80", "10.0.0.4:80", "b"];
 
+/// A reader notices a pause of this many seconds.
+const NOTICED_S: f64 = 0.5;
+
 /// What befalls the GPUs in a run.
 #[derive(Clone, Copy, PartialEq)]
 enum Weather {
@@ -157,7 +160,9 @@ fn with_room_to_spare_only_the_cv_takes_calls_off_an_uneven_replica() {
 }
 
 fn percent_paused(entry: &Entry) -> f64 {
-    entry.total().during(|phase| phase != CALM).percent_paused()
+    let run = entry.total().during(|phase| phase != CALM);
+    let paused = run.calls.iter().filter(|call| call.longest_gap_s > Some(NOTICED_S));
+    100.0 * run.per_call(paused.count() as f64)
 }
 
 #[test]

@@ -5,14 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::contenders::Contender;
 use super::sdk::{Fate, Seen};
-use super::workload::troubles::{BURST, PHASES, Phase, UNEVEN, phase_at};
+use super::workload::troubles::{BURST, PHASES, Phase, phase_at};
 use super::workload::{FALLBACK, PATIENCE};
 use crate::diagnose::report::stats::quantile;
 use crate::lab::bench::figures::table;
 use crate::lab::mock::gpu::Stats;
-
-/// A reader notices a pause of this many seconds.
-const NOTICED_S: f64 = 0.5;
 
 /// What one contender did with one or more seeds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -112,11 +109,6 @@ impl Run {
     pub fn percent_cached(&self) -> f64 {
         100.0 * self.cached_tokens as f64 / self.input_tokens as f64
     }
-
-    pub fn percent_paused(&self) -> f64 {
-        let paused = self.calls.iter().filter(|call| call.longest_gap_s > Some(NOTICED_S));
-        100.0 * self.per_call(paused.count() as f64)
-    }
 }
 
 impl Entry {
@@ -147,7 +139,6 @@ pub fn answers(entries: &[Entry]) -> Table {
         "First token p50",
         "p99",
         "… before the burst",
-        "Paused, while uneven",
     ]);
     table.add_rows(entries.iter().map(|entry| {
         let total = entry.total();
@@ -161,7 +152,6 @@ pub fn answers(entries: &[Entry]) -> Table {
             format!("{:.2} s", total.first_token(0.5)),
             entry.spread(2, " s", |run| run.first_token(0.99)),
             entry.spread(2, " s", |run| run.before_burst().first_token(0.99)),
-            entry.spread(0, "%", |run| run.during(|phase| phase == UNEVEN).percent_paused()),
         ]
     }));
     table

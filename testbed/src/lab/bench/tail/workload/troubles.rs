@@ -16,7 +16,7 @@ pub struct Phase {
 
 pub const CALM: Phase = Phase { name: "calm", from: 0, until: 20 };
 const CONTENDED: Phase = Phase { name: "contended", from: 20, until: 32 };
-pub const UNEVEN: Phase = Phase { name: "uneven", from: 36, until: 52 };
+const UNEVEN: Phase = Phase { name: "uneven", from: 36, until: 52 };
 const STALL: Phase = Phase { name: "stall", from: 56, until: 66 };
 const DEATH: Phase = Phase { name: "death", from: 70, until: 75 };
 const RESTARTS: Phase = Phase { name: "rolling restart", from: 80, until: 104 };
