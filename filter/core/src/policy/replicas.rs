@@ -14,7 +14,7 @@ use crate::store::ledger::Load;
 const MOST_OVER_MEAN: f64 = 1.25;
 const SLACK: f64 = 4.0;
 
-/// It also leaves while the tokens to be read there are this many more than its cache would save.
+/// Where unread tokens are limited, it also leaves while there are this many more than its cache saves.
 const MOST_TOKENS_AHEAD: u32 = 2000;
 
 /// Without a key, this many replicas are compared.
@@ -99,7 +99,8 @@ fn by_key(ask: &Ask, key: u64, in_flight: u32, load: Load<'_>) -> Option<(Replic
     let bound = load_bound(in_flight, ask.healthy.len()).min(ask.room.slots);
     let has_room = |&it: &ReplicaKey| {
         let worth_waiting_for = ask.cached_tokens(it).saturating_add(MOST_TOKENS_AHEAD);
-        ask.room.taken(load, it) < bound && room::unread(load, it) <= worth_waiting_for
+        ask.room.taken(load, it) < bound
+            && (!ask.room.limits_unread() || room::unread(load, it) <= worth_waiting_for)
     };
     let cached = ask.cache.map(|(replica, _)| replica);
     if let Some(cached) = cached.filter(|it| ask.healthy.contains(it)).filter(has_room) {

@@ -30,9 +30,14 @@ impl Room {
         }
     }
 
+    /// Whether the operator has said how long prompts may take. If not, no cache is given up for them.
+    pub fn limits_unread(&self) -> bool {
+        self.most_unread < u32::MAX
+    }
+
     /// The slots of a replica that no new call can have.
     pub fn taken(&self, load: Load<'_>, replica: ReplicaKey) -> u32 {
-        let is_closed = self.most_unread < u32::MAX && unread(load, replica) > self.most_unread;
+        let is_closed = self.limits_unread() && unread(load, replica) > self.most_unread;
         load(replica.into()).max(if is_closed { self.slots } else { 0 })
     }
 

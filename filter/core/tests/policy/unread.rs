@@ -13,8 +13,8 @@ fn named(name: &str, tokens: usize) -> Ask {
 }
 
 fn two_workers(config: Value) -> Sim {
-    let mut sim = warm(steered(config.clone()));
-    sim.add_worker(steered(config));
+    let mut sim = warm(config.clone());
+    sim.add_worker(config);
     distinct(&mut sim, 40, 100);
     sim
 }
@@ -55,7 +55,7 @@ fn a_call_leaves_its_home_while_that_reads_a_long_prompt_from_any_worker() {
         (2100, true, 510, true),
         (2100, false, 10, true),
     ] {
-        let mut sim = two_workers(json!({}));
+        let mut sim = two_workers(allowing(json!(8)));
         let home = sim.call(named("long", 1)).route().concat();
         let other = neighbour(&mut sim, &home);
         all_play(&mut sim, &Script::answers(500, 20));
@@ -70,18 +70,30 @@ fn a_call_leaves_its_home_while_that_reads_a_long_prompt_from_any_worker() {
 
 #[test]
 fn a_conversation_waits_for_its_replica_as_long_as_its_cache_would_save() {
-    for (ahead, stays) in [(11_000, true), (13_000, false)] {
-        let mut sim = warm(steered(json!({})));
-        let home = sim.call(named("mine", 10_000)).route().concat();
+    for (ahead, stays) in [(6000, true), (8000, false)] {
+        let mut sim = warm(allowing(json!(8)));
+        let home = sim.call(named("mine", 5000)).route().concat();
         let other = neighbour(&mut sim, &home);
         sim.send(0, named(&other, ahead));
-        assert_eq!(sim.call(named("mine", 10_100)).route() == [&home], stays, "{ahead} ahead");
+        assert_eq!(sim.call(named("mine", 5100)).route() == [&home], stays, "{ahead} ahead");
+    }
+}
+
+#[test]
+fn with_no_limit_on_unread_tokens_a_call_stays_with_its_key() {
+    let no_allowance = json!({ "backends": { "a": { "max_concurrent_per_replica": 8 } } });
+    for config in [steered(json!({})), steered(no_allowance), allowing(Value::Null)] {
+        let mut sim = warm(config);
+        let home = sim.call(named("long", 1)).route().concat();
+        let other = neighbour(&mut sim, &home);
+        sim.send(0, named("long", 50_000));
+        assert_eq!(sim.call(named(&other, 2)).route(), [&home]);
     }
 }
 
 #[test]
 fn what_a_replica_has_cached_is_not_counted_as_unread() {
-    let mut sim = warm(steered(json!({})));
+    let mut sim = warm(allowing(json!(8)));
     let home = sim.call(named("mine", 30_000)).route().concat();
     let other = neighbour(&mut sim, &home);
     sim.send(0, named("mine", 31_000));

@@ -34,7 +34,9 @@ fn document(number: usize) -> Call {
 
 #[tokio::test]
 async fn calls_keep_clear_of_a_replica_until_it_has_read_its_long_prompt() {
-    let rig = pool().workers(2).config(json!({"deadlines": patient()})).start().await;
+    let mut deadlines = patient();
+    deadlines["first_token_per_1k_input"] = json!("250ms");
+    let rig = with_slots(8, deadlines).start().await;
     find_replicas(&rig, 4).await;
     all_play(&rig, &Script::new().headers().hang());
     let reading = rig.spawn(&document(0));
