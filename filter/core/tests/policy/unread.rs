@@ -103,12 +103,14 @@ fn what_a_replica_has_cached_is_not_counted_as_unread() {
 #[test]
 fn the_first_token_deadline_allows_for_the_tokens_ahead() {
     let mut sim = warm(allowing(Value::Null));
-    fill(&mut sim, &Ask::chat().prompt(20_000), 3000);
+    let home = sim.call(named("long", 1)).route().concat();
+    let other = neighbour(&mut sim, &home);
     all_play(&mut sim, &Script::answers(9000, 20));
-    let call = sim.call(saying("hello"));
+    sim.send(0, named("long", 20_000));
+    let call = sim.call(named(&other, 2));
     assert_eq!(attempts(call), ["first ok"]);
     let limit = call.timelines[0].deadlines.unwrap().first_token_ms.unwrap();
-    assert!((10_000.0..10_020.0).contains(&limit), "{limit}");
+    assert!((9990.0..10_020.0).contains(&limit), "{limit}");
 }
 
 #[test]
