@@ -2,6 +2,8 @@
 ;; logic between them and a few bytes of state. `make bench` measures this beside the filter.
 ;;
 ;; In the relay it is listed three times, and plays the same parts as filter/wasm/src/relay.
+;;
+;; Each `offset=` is decimal, because the assembler in Debian 12 (binaryen 108) reads no other.
 (module
   (import "wasi_snapshot_preview1" "clock_time_get" (func $time (param i32 i64 i32) (result i32)))
   (import "env" "proxy_get_buffer_bytes" (func $get_body (param i32 i32 i32 i32 i32) (result i32)))
@@ -105,10 +107,10 @@
     (drop (call $get_property (i32.const 160) (i32.const 14) (i32.const 8) (i32.const 12)))
     (if (i32.eq (i32.load (i32.const 12)) (i32.const 17)) (then
       (global.set $is_relay (i32.const 1))
-      (i32.store8 offset=0x1000 (local.get $root) (i32.load8_u offset=11 (global.get $inbox)))))
+      (i32.store8 offset=4096 (local.get $root) (i32.load8_u offset=11 (global.get $inbox)))))
     (i32.const 1))
   (func (export "proxy_on_context_create") (param $context i32) (param $root i32)
-    (i32.store (call $state (local.get $context)) (i32.load8_u offset=0x1000 (local.get $root))))
+    (i32.store (call $state (local.get $context)) (i32.load8_u offset=4096 (local.get $root))))
   (func (export "proxy_on_done") (param i32) (result i32) (i32.const 1))
   (func (export "proxy_on_delete") (param i32))
   (func (export "proxy_on_http_call_response") (param i32 i32 i32 i32 i32))
@@ -224,7 +226,7 @@
     (call $label_response)
     ;; An answer that is whole already, ending in "[DONE]\n\n", needs no pause.
     (if (i32.or (local.get $end)
-          (i64.eq (i64.load offset=0x3ffff8 (local.get $size)) (i64.const 0x0a0a5d454e4f445b)))
+          (i64.eq (i64.load offset=4194296 (local.get $size)) (i64.const 0x0a0a5d454e4f445b)))
       (then (return (i32.const 0))))
     (call $set_stage (local.get $stream) (i32.const 2))
     (call $post (local.get $stream))
