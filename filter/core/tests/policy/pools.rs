@@ -76,6 +76,10 @@ fn assert_served_in_the_pool(calls: &[Story], case: &str) {
     assert_eq!(tried("b", calls), 0, "{case}");
 }
 
+pub fn all_play(sim: &mut Sim, script: &Script) {
+    HOSTS.iter().for_each(|host| _ = sim.play(host, [script.clone()]));
+}
+
 #[test]
 fn one_bad_replica_of_four_costs_no_call_and_is_tried_by_at_most_a_tenth() {
     for (name, script) in troubles() {
@@ -135,13 +139,13 @@ fn siblings_take_no_retry_budget() {
 fn when_the_whole_pool_dies_the_last_attempt_is_kept_for_the_fallback() {
     for is_steered in [true, false] {
         let mut sim = warm(if is_steered { steered(json!({})) } else { json!({}) });
-        HOSTS.iter().for_each(|host| _ = sim.play(host, [refuses()]));
+        all_play(&mut sim, &refuses());
         let calls = distinct(&mut sim, 40, 100);
         assert!(calls.iter().all(|call| call.result().0 == "ok"), "{is_steered}");
         assert!(calls[10..].iter().all(|call| call.route() == ["b"]), "{is_steered}");
         assert_eq!(sim.health("a").signal.as_deref(), Some("failures"));
 
-        HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::healthy()]));
+        all_play(&mut sim, &Script::healthy());
         distinct(&mut sim, 600, 100);
         assert_eq!(states(&mut sim), HOSTS.map(|host| format!("{host} healthy")), "{is_steered}");
     }
@@ -150,7 +154,7 @@ fn when_the_whole_pool_dies_the_last_attempt_is_kept_for_the_fallback() {
 #[test]
 fn the_fallback_serves_every_call_that_a_dying_pool_had() {
     let mut sim = warm(steered(json!({})));
-    HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::opens().wait(200).then(Step::End)]));
+    all_play(&mut sim, &Script::opens().wait(200).then(Step::End));
     assert!(distinct(&mut sim, 100, 0).iter().all(|call| call.result().0 == "ok"));
 }
 
@@ -213,7 +217,7 @@ fn a_new_replica_is_judged_by_the_pools_baselines() {
 #[test]
 fn a_pool_that_stays_slower_as_a_whole_is_relearned() {
     let mut sim = warm(steered(json!({})));
-    HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::answers(100, 70)]));
+    all_play(&mut sim, &Script::answers(100, 70));
     assert!(tried("b", distinct(&mut sim, 100, 1000)) > 50);
     distinct(&mut sim, 600, 1000);
     assert_eq!(tried("b", distinct(&mut sim, 50, 1000)), 0);
@@ -227,7 +231,7 @@ fn a_loading_replica_is_passed_over_and_a_loading_pool_is_waited_for() {
     assert!(tried("a1", calls) <= 4, "{}", tried("a1", calls));
     assert_eq!(states(&mut sim)[0], "a1 loading");
 
-    HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::loading()]));
+    all_play(&mut sim, &Script::loading());
     let first = sim.calls.len();
     (0..10).for_each(|index| _ = sim.send(0, saying(&index.to_string())));
     sim.run(3000);

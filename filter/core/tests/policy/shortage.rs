@@ -4,7 +4,9 @@ use serde_json::Value;
 use tokenclock_core::names::Cause;
 
 use crate::affinity::{system, turn};
-use crate::pools::{HOSTS, distinct, most_at_once, refuses, saying, states, steered, tried, warm};
+use crate::pools::{
+    HOSTS, all_play, distinct, most_at_once, refuses, saying, states, steered, tried, warm,
+};
 use crate::prelude::{test, *};
 
 /// Each replica serves two calls a second.
@@ -101,7 +103,7 @@ fn calls_that_lose_one_replica_after_another_take_no_retry_budget() {
 #[test]
 fn a_call_that_the_fallback_throttles_goes_back_to_the_pool() {
     let mut sim = one_slot_each(json!({ "retry": { "max_attempts": 3 } }));
-    HOSTS.iter().for_each(|host| _ = sim.play(host, [Script::healthy()]));
+    all_play(&mut sim, &Script::healthy());
     let home = sim.call(saying("hello")).route()[0].to_owned();
     sim.play(&home, [Script::fails(), Script::healthy()]).play("b", [throttles()]);
     let call = sim.send(0, saying("hello"));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenclock_core::sim::Cluster;
 
-use crate::pools::{HOSTS, distinct, saying, steered, warm};
+use crate::pools::{HOSTS, all_play, distinct, saying, steered, warm};
 use crate::prelude::{test, *};
 use crate::relay::{attempts, relay};
 
@@ -17,10 +17,6 @@ fn two_workers(config: Value) -> Sim {
     sim.add_worker(config);
     distinct(&mut sim, 40, 100);
     sim
-}
-
-fn all_play(sim: &mut Sim, script: &Script) {
-    HOSTS.iter().for_each(|host| _ = sim.play(host, [script.clone()]));
 }
 
 /// Half of its `first_token` is the allowance for 10,000 tokens.
@@ -41,10 +37,12 @@ fn fill(sim: &mut Sim, ask: &Ask, ms: u64) {
     sim.run(10);
 }
 
-/// The name of another conversation that has this home.
-fn neighbour(sim: &mut Sim, home: &str) -> String {
+/// Makes this call, and gives its replica and the name of another conversation with that home.
+fn home_and_neighbour(sim: &mut Sim, ask: Ask) -> (String, String) {
+    let home = sim.call(ask).route().concat();
     let mut names = (0..).map(|it| format!("other {it}"));
-    names.find(|name| sim.call(named(name, 1)).route() == [home]).unwrap()
+    let other = names.find(|name| sim.call(named(name, 1)).route() == [&home]).unwrap();
+    (home, other)
 }
 
 #[test]
@@ -56,8 +54,7 @@ fn a_call_leaves_its_home_while_that_reads_a_long_prompt_from_any_worker() {
         (2100, false, 10, true),
     ] {
         let mut sim = two_workers(allowing(json!(8)));
-        let home = sim.call(named("long", 1)).route().concat();
-        let other = neighbour(&mut sim, &home);
+        let (_, other) = home_and_neighbour(&mut sim, named("long", 1));
         all_play(&mut sim, &Script::answers(500, 20));
         let long = sim.send(0, named("long", tokens).with("stream", json!(streams)));
         sim.run(after_ms);
@@ -72,8 +69,7 @@ fn a_call_leaves_its_home_while_that_reads_a_long_prompt_from_any_worker() {
 fn a_conversation_waits_for_its_replica_as_long_as_its_cache_would_save() {
     for (ahead, stays) in [(6000, true), (8000, false)] {
         let mut sim = warm(allowing(json!(8)));
-        let home = sim.call(named("mine", 5000)).route().concat();
-        let other = neighbour(&mut sim, &home);
+        let (home, other) = home_and_neighbour(&mut sim, named("mine", 5000));
         sim.send(0, named(&other, ahead));
         assert_eq!(sim.call(named("mine", 5100)).route() == [&home], stays, "{ahead} ahead");
     }
@@ -84,8 +80,7 @@ fn with_no_limit_on_unread_tokens_a_call_stays_with_its_key() {
     let no_allowance = json!({ "backends": { "a": { "max_concurrent_per_replica": 8 } } });
     for config in [steered(json!({})), steered(no_allowance), allowing(Value::Null)] {
         let mut sim = warm(config);
-        let home = sim.call(named("long", 1)).route().concat();
-        let other = neighbour(&mut sim, &home);
+        let (home, other) = home_and_neighbour(&mut sim, named("long", 1));
         sim.send(0, named("long", 50_000));
         assert_eq!(sim.call(named(&other, 2)).route(), [&home]);
     }
@@ -94,8 +89,7 @@ fn with_no_limit_on_unread_tokens_a_call_stays_with_its_key() {
 #[test]
 fn what_a_replica_has_cached_is_not_counted_as_unread() {
     let mut sim = warm(allowing(json!(8)));
-    let home = sim.call(named("mine", 30_000)).route().concat();
-    let other = neighbour(&mut sim, &home);
+    let (home, other) = home_and_neighbour(&mut sim, named("mine", 30_000));
     sim.send(0, named("mine", 31_000));
     assert_eq!(sim.call(named(&other, 2)).route(), [&home]);
 }
@@ -103,8 +97,7 @@ fn what_a_replica_has_cached_is_not_counted_as_unread() {
 #[test]
 fn the_first_token_deadline_allows_for_the_tokens_ahead() {
     let mut sim = warm(allowing(Value::Null));
-    let home = sim.call(named("long", 1)).route().concat();
-    let other = neighbour(&mut sim, &home);
+    let (_, other) = home_and_neighbour(&mut sim, named("long", 1));
     all_play(&mut sim, &Script::answers(9000, 20));
     sim.send(0, named("long", 20_000));
     let call = sim.call(named(&other, 2));

@@ -153,7 +153,7 @@ async fn the_fallback_serves_every_call_that_a_dying_pool_had() {
     let rig = pool().start().await;
     find_replicas(&rig, 4).await;
     let late_error = Script::new().status(500).wait(ms(200)).json(&json!({"error": "broken"}));
-    rig.replicas.iter().for_each(|replica| replica.play(late_error.clone()));
+    all_play(&rig, &late_error);
 
     let replies = join_all((0..24).map(async |_| rig.call(&question()).await)).await;
 

@@ -52,6 +52,10 @@ async fn mocks(prefix: &str, script: Script) -> Vec<Backend> {
     join_all((0..4).map(start)).await.into_iter().map(Result::unwrap).collect()
 }
 
+fn all_play(rig: &Rig, script: &Script) {
+    rig.replicas.iter().for_each(|replica| replica.play(script.clone()));
+}
+
 async fn fast_gpu(address: SocketAddr) -> anyhow::Result<Gpu> {
     let profile = Profile { token_gap: ms(2), prefill_per_1k: ms(2), ..Profile::vllm() };
     Gpu::start_on(address, profile).await

@@ -11,10 +11,6 @@ fn patient() -> Value {
     json!({"queue": "1m", "first_token": "1m", "stall": "1m", "total": "2m"})
 }
 
-fn all_play(rig: &Rig, script: &Script) {
-    rig.replicas.iter().for_each(|replica| replica.play(script.clone()));
-}
-
 fn in_flight(rig: &Rig) -> Vec<usize> {
     rig.replicas.iter().map(|replica| replica.counts().in_flight).collect()
 }

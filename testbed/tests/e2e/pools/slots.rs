@@ -11,7 +11,7 @@ async fn the_fallback_gets_a_call_only_when_every_replica_is_full() {
     let rig = with_slots(5).start().await;
     find_replicas(&rig, 4).await;
     rig.wait_until_idle().await;
-    rig.replicas.iter().for_each(|replica| replica.play(Script::healthy(1000, ms(100))));
+    all_play(&rig, &Script::healthy(1000, ms(100)));
 
     // These calls are all the same, so all would go to one replica.
     let _streams: Vec<_> = (0..20).map(|_| rig.spawn(&chat_on_any_worker())).collect();
