@@ -32,6 +32,7 @@ use crate::request::Request;
 use crate::telemetry::notes::Notes;
 use crate::telemetry::record::{AttemptRecord, Parts};
 use crate::telemetry::span::{self, Progress};
+use crate::telemetry::timeline::json::{self, Put};
 use crate::time::Instant;
 use crate::wire::Edit;
 
@@ -456,7 +457,7 @@ impl Exchange {
     }
 
     /// Gives back the slot, records the attempt, and gives its timeline.
-    pub fn close(mut self, env: &mut Env<'_>) -> String {
+    pub fn close(&mut self, env: &mut Env<'_>) -> String {
         self.on_attempt(env, Attempt::release);
         if !self.is_relayed() && self.misses_relay(env) {
             self.limit(Limit::NotRelayed);
@@ -471,15 +472,14 @@ impl Exchange {
         if !env.request.may_be_llm_call() {
             return String::new();
         }
-        let (mut record, guard) = (self.record(env), &mut *env.guard);
+        let mut record = self.record(env);
         record.result = ends_call.then(|| match wants_retry {
             true => CallResult::ClientGone,
             false => self.notes.result(&record),
         });
-        let json =
-            self.notes.into_timeline(&record, env.request, &guard.config, guard.fleet()).to_json();
-        guard.record(env.now, record, &json);
-        json
+        let line = json::line(|put| self.put_timeline(put, env, &record));
+        env.guard.record(env.now, record, &line);
+        line
     }
 
     /// How far the attempt has got. Its outcome is known as soon as nothing can change it.
@@ -504,10 +504,18 @@ impl Exchange {
     }
 
     pub fn span(&self, env: &Env<'_>) -> span::Values {
-        let (guard, endpoint) = (&*env.guard, &env.request.head().endpoint);
-        let (notes, record) = (self.notes.clone(), self.record(env));
-        let timeline = notes.into_timeline(&record, env.request, &guard.config, guard.fleet());
-        span::values(&timeline, self.progress(), span::operation(endpoint.task, endpoint.dialect))
+        let (record, endpoint) = (self.record(env), &env.request.head().endpoint);
+        let operation = span::operation(endpoint.task, endpoint.dialect);
+        span::values(
+            |put| self.put_timeline(put, env, &record),
+            &record,
+            self.progress(),
+            operation,
+        )
+    }
+
+    fn put_timeline(&self, put: Put<'_>, env: &Env<'_>, record: &AttemptRecord) {
+        self.notes.put_timeline(put, record, env.request, &env.guard.config, env.guard.fleet());
     }
 
     fn record(&self, env: &Env<'_>) -> AttemptRecord {

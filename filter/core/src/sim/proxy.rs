@@ -16,6 +16,7 @@ use crate::headers::Headers;
 use crate::names::{Cause, Limit, header};
 use crate::relay::Order;
 use crate::telemetry::status::{HealthStatus, Status};
+use crate::telemetry::timeline::Timeline;
 use crate::time::{Instant, to_ms};
 use crate::wire::apply_edits;
 
@@ -526,7 +527,9 @@ impl<S: Servers> Sim<S> {
         let json = stream.call.close(guard, START + self.now, ending);
         self.servers.stop(id);
         let story = &mut self.calls[stream.story];
-        story.timelines.push(serde_json::from_str(&json).unwrap());
+        let timeline: Timeline = serde_json::from_str(&json).unwrap();
+        assert_eq!(timeline.to_json(), json, "the filter must write every field of a `Timeline`");
+        story.timelines.push(timeline);
         if stream.backend.is_some() {
             story.visits[stream.visit].2 = ms;
         }

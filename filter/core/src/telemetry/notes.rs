@@ -1,15 +1,17 @@
 //! What a call notes for its timeline alone, as it goes, and how that and its record become the
-//! timeline. An open stream keeps only these notes, which are a fifth of a timeline's size.
+//! timeline. An open stream keeps only these notes.
 
 use core::time::Duration;
 use std::collections::BTreeMap;
 
 use super::record::{AttemptRecord, Output};
-use super::timeline::{AppliedDeadlines, Timeline, round};
+use super::timeline::json::{Put, fields};
+use super::timeline::{AppliedDeadlines, FORMAT_VERSION, round, split_wait};
 use crate::attempt::life::Forecast;
 use crate::attempt::throttle;
 use crate::config::{BackendId, Config};
 use crate::fleet::Fleet;
+use crate::gaps::GapStats;
 use crate::headers::{Headers, label};
 use crate::names::{
     CallResult, Cause, Continuation, Kind, Limit, Mode, NotContinued, Outcome, header,
@@ -24,8 +26,8 @@ const REQUEST_IDS: [&str; 5] =
     ["request-id", "x-amzn-requestid", "apim-request-id", "x-goog-request-id", "x-request-id"];
 const PROCESSING_TIMES: [&str; 2] = ["openai-processing-ms", "x-amzn-bedrock-invocation-latency"];
 
-/// The fields mean what those of [`Timeline`] do.
-#[derive(Clone, Default)]
+/// The fields mean what those of a [`Timeline`](super::timeline::Timeline) do.
+#[derive(Default)]
 pub struct Notes {
     request_id: Option<String>,
     call_id: Option<String>,
@@ -113,107 +115,124 @@ impl Notes {
         }
     }
 
-    pub fn into_timeline(
-        mut self,
+    /// Gives the fields of the attempt's timeline, in the order in which that struct has them.
+    pub fn put_timeline(
+        &self,
+        put: Put<'_>,
         record: &AttemptRecord,
         request: &Request,
         config: &Config,
         fleet: &Fleet,
-    ) -> Timeline {
-        let output = record.output.as_ref();
-        if output.is_some_and(|output| output.timed_by_bytes) {
-            self.add_limit(Limit::TimedByBytes);
-        }
+    ) {
         let settings = |id: Option<BackendId>| Some(fleet.backend(id?)?.settings());
-        let name = |id| settings(id).map(|backend| backend.name.clone());
-        let region = settings(record.backend).and_then(|backend| backend.region.as_ref());
+        let name = |id| settings(id).map(|backend| backend.name.as_str());
+        let region = settings(record.backend).and_then(|backend| backend.region.as_deref());
+        let model = request.model().map(|model| label(model.as_bytes()));
         // Half a body may not have come to the flag yet.
         let knows_streaming = !request.is_uploading() || request.streams();
-        let mut timeline = Timeline {
-            request_id: self.request_id,
-            call_id: self.call_id,
-            trace_id: self.trace_id,
-            attempt: record.attempt,
-            kind: Some(record.kind.as_str().into()),
-            start_unix_ms: Some(request.start_unix_ms()),
-            mode: Some(record.mode.as_str().into()),
-            rule: Some(record.rule.name.clone()),
-            class: Some(request.head().class.as_str().into()),
-            tenant: self.tenant,
-            region: region.or(config.region.as_ref()).cloned(),
-            dialect: Some(request.head().endpoint.dialect.as_str().into()),
-            task: Some(record.task.as_str().into()),
-            output_cap: request.output_cap(),
-            model: request.model().map(|model| label(model.as_bytes())),
-            backend_model: self.backend_model,
+        fields!(put {
+            tokenclock: u64::from(FORMAT_VERSION),
+            request_id: self.request_id.as_deref(),
+            call_id: self.call_id.as_deref(),
+            trace_id: self.trace_id.as_deref(),
+            attempt: u64::from(record.attempt),
+            kind: record.kind.as_str(),
+            start_unix_ms: request.start_unix_ms(),
+            mode: record.mode.as_str(),
+            rule: record.rule.name.as_str(),
+            class: request.head().class.as_str(),
+            tenant: self.tenant.as_deref(),
+            region: region.or(config.region.as_deref()),
+            dialect: request.head().endpoint.dialect.as_str(),
+            task: record.task.as_str(),
+            model: model.as_deref(),
+            backend_model: self.backend_model.as_deref(),
             streaming: knows_streaming.then(|| request.streams()),
             backend: name(record.backend),
-            choice: record.reason.map(|reason| reason.choice.as_str().into()),
-            signal: record.reason.and_then(|reason| Some(reason.signal?.as_str().into())),
-            replica: record.replica.as_ref().map(|(address, _)| address.clone()),
-            replica_choice: record.replica.as_ref().map(|(_, choice)| choice.as_str().into()),
+            choice: record.reason.map(|reason| reason.choice.as_str()),
+            signal: record.reason.and_then(|reason| Some(reason.signal?.as_str())),
+            replica: record.replica.as_ref().map(|(address, _)| address.as_str()),
+            replica_choice: record.replica.as_ref().map(|(_, choice)| choice.as_str()),
             would_route_to: name(self.forecast.and_then(|forecast| forecast.would_route_to)),
             would_queue: self.forecast.map(|forecast| forecast.would_queue),
             cold_start: record.cold_start,
-            outcome: record.outcome.as_str().into(),
-            observed_outcome: (record.mode == Mode::Observe)
-                .then(|| record.ended_as.as_str().into()),
-            status: self.status,
-            cause: self.cause.map(|cause| cause.as_str().into()),
-            retry: record.decision.map(|decision| decision.verdict.as_str().into()),
+            outcome: record.outcome.as_str(),
+            observed_outcome: (record.mode == Mode::Observe).then(|| record.ended_as.as_str()),
+            status: self.status.map(u64::from),
+            cause: self.cause.map(Cause::as_str),
+            retry: record.decision.map(|decision| decision.verdict.as_str()),
             retry_to: name(record.decision.and_then(|decision| decision.next)),
-            not_continued: self.not_continued.map(|reason| reason.as_str().into()),
-            continuation: self.continuation.map(|method| method.as_str().into()),
-            input_tokens: record.input_tokens(),
-            input_tokens_estimated: record.estimated_input.is_some(),
-            output_tokens: record.output_tokens(),
-            limited: self.limited.iter().map(|limit| limit.as_str().into()).collect(),
-            backend_request_id: self.backend_request_id,
+            not_continued: self.not_continued.map(NotContinued::as_str),
+            continuation: self.continuation.map(Continuation::as_str),
+        });
+        put_times(put, record);
+        put_output(put, record, request);
+        let by_bytes = record.output.as_ref().is_some_and(|output| output.timed_by_bytes);
+        let limited = self.limited.iter().copied().chain(by_bytes.then_some(Limit::TimedByBytes));
+        fields!(put {
+            deadlines: applied_deadlines(record, request),
+            budget_left_ms: record.spans.budget_left,
+            limited: limited.map(Limit::as_str).collect::<Vec<_>>(),
+            backend_request_id: self.backend_request_id.as_deref(),
             backend_processing_ms: self.backend_processing_ms,
-            rate_limit: Some(self.rate_limit).filter(|headers| !headers.is_empty()),
-            ..Timeline::new()
-        };
-        add_times(&mut timeline, record, request);
-        output.into_iter().for_each(|output| add_output(&mut timeline, output));
-        timeline
+            rate_limit: (!self.rate_limit.is_empty()).then_some(&self.rate_limit),
+        });
     }
 }
 
-fn add_times(timeline: &mut Timeline, record: &AttemptRecord, request: &Request) {
-    let (spans, limits) = (&record.spans, &record.rule.deadlines);
-    let stall = if request.offers_tools() { limits.tool_call_stall } else { limits.stall };
-    let if_any = |span: Duration| (!span.is_zero()).then(|| to_ms(span));
-    timeline.earlier_attempts_ms = spans.earlier_attempts.map(to_ms);
-    timeline.backoff_ms = if_any(spans.backoff);
-    timeline.model_load_ms = if_any(spans.model_load);
-    timeline.queue_ms = Some(to_ms(spans.queue));
-    timeline.first_token_ms = spans.first_token.map(to_ms);
-    timeline.stream_ms = spans.stream.map(to_ms);
-    timeline.unanswered_ms = spans.unanswered.map(to_ms);
-    timeline.total_ms = Some(to_ms(spans.total));
-    timeline.headers_ms = spans.headers.map(to_ms);
-    timeline.first_byte_ms = spans.first_byte.map(to_ms);
-    timeline.first_text_ms = spans.first_text.map(to_ms);
-    timeline.budget_left_ms = Some(to_ms(spans.budget_left));
-    timeline.deadlines = Some(AppliedDeadlines {
-        queue_ms: Some(to_ms(limits.queue)),
-        first_token_ms: spans.first_token_limit.map(to_ms),
-        response_ms: request.response_limit().filter(|_| !request.streams()).map(to_ms),
-        stall_ms: request.streams().then(|| to_ms(stall)),
-        total_ms: Some(to_ms(request.total())),
+fn put_times(put: Put<'_>, record: &AttemptRecord) {
+    let spans = &record.spans;
+    let if_any = |span: Duration| (!span.is_zero()).then_some(span);
+    let reported_prefill = record.output.as_ref().and_then(|output| output.usage.prefill_ms);
+    let (backend_queue, prefill) =
+        split_wait(spans.first_token.map(to_ms), reported_prefill).unzip();
+    fields!(put {
+        earlier_attempts_ms: spans.earlier_attempts,
+        backoff_ms: if_any(spans.backoff),
+        model_load_ms: if_any(spans.model_load),
+        queue_ms: spans.queue,
+        first_token_ms: spans.first_token,
+        stream_ms: spans.stream,
+        unanswered_ms: spans.unanswered,
+        total_ms: spans.total,
+        backend_queue_ms: backend_queue,
+        prefill_ms: prefill,
+        headers_ms: spans.headers,
+        first_byte_ms: spans.first_byte,
+        first_text_ms: spans.first_text,
     });
 }
 
-fn add_output(timeline: &mut Timeline, output: &Output) {
-    let Output { gaps, usage, .. } = output;
-    timeline.gap_mean_ms = gaps.mean_ms().map(round);
-    timeline.gap_cv = gaps.cv().map(round);
-    timeline.gap_max_ms = gaps.longest().map(to_ms);
-    timeline.input_tokens_estimated &= usage.input.is_none();
-    timeline.output_tokens_estimated = usage.output.is_none() && output.counted_tokens.is_some();
-    (timeline.cached_tokens, timeline.reasoning_tokens) = (usage.cached, usage.reasoning);
-    timeline.tool_calls = output.tool_calls;
-    timeline.split_first_token(usage.prefill_ms);
+fn put_output(put: Put<'_>, record: &AttemptRecord, request: &Request) {
+    let output = record.output.as_ref();
+    let (gaps, usage) = (output.map(|it| &it.gaps), output.map(|it| &it.usage));
+    let is_counted = |it: &Output| it.usage.output.is_none() && it.counted_tokens.is_some();
+    fields!(put {
+        gap_mean_ms: gaps.and_then(GapStats::mean_ms).map(round),
+        gap_cv: gaps.and_then(GapStats::cv).map(round),
+        gap_max_ms: gaps.and_then(GapStats::longest),
+        input_tokens: record.input_tokens(),
+        input_tokens_estimated: record.estimated_input.is_some()
+            && usage.is_none_or(|usage| usage.input.is_none()),
+        output_tokens: record.output_tokens(),
+        output_tokens_estimated: output.is_some_and(is_counted),
+        output_cap: request.output_cap(),
+        cached_tokens: usage.and_then(|usage| usage.cached),
+        reasoning_tokens: usage.and_then(|usage| usage.reasoning),
+        tool_calls: output.and_then(|output| output.tool_calls).map(u64::from),
+    });
+}
+
+fn applied_deadlines(record: &AttemptRecord, request: &Request) -> AppliedDeadlines {
+    let limits = &record.rule.deadlines;
+    let stall = if request.offers_tools() { limits.tool_call_stall } else { limits.stall };
+    AppliedDeadlines {
+        queue_ms: Some(to_ms(limits.queue)),
+        first_token_ms: record.spans.first_token_limit.map(to_ms),
+        response_ms: if request.streams() { None } else { request.response_limit().map(to_ms) },
+        stall_ms: request.streams().then(|| to_ms(stall)),
+        total_ms: Some(to_ms(request.total())),
+    }
 }
 
 /// Where the tenant header may be a credential, a digest stands for it.

@@ -3,9 +3,10 @@
 //! Envoy finishes a span before it tells the filter that the stream has closed, which is when the
 //! timeline is written. So these values are set earlier, each time the attempt has got further.
 
-use super::timeline::Timeline;
-use super::timeline::json::Write;
+use super::record::AttemptRecord;
+use super::timeline::json::{Put, Write};
 use crate::names::{Outcome, Task};
+use crate::time::to_ms;
 use crate::wire::Api;
 
 /// A value is in the filter state `wasm.<PREFIX><its name>`.
@@ -33,54 +34,71 @@ pub(crate) struct Progress {
     pub has_ended: bool,
 }
 
-/// `timeline` is what the attempt would leave if it ended now.
-pub(crate) fn values(timeline: &Timeline, progress: Progress, operation: &str) -> Values {
-    let t = timeline;
-    let mut values = vec![("operation", operation.into())];
-    let texts = [
-        ("kind", &t.kind),
-        ("mode", &t.mode),
-        ("rule", &t.rule),
-        ("model", if t.backend_model.is_some() { &t.backend_model } else { &t.model }),
-        ("backend", &t.backend),
-        ("choice", &t.choice),
-        ("signal", &t.signal),
-        ("replica", &t.replica),
-        ("cause", &t.cause),
-        ("retry", &t.retry),
-        ("not_continued", &t.not_continued),
-    ];
-    values.extend(texts.iter().filter_map(|(name, text)| Some((*name, (*text).clone()?))));
-    let mut add = |figures: &[(&'static str, &dyn Write)]| {
-        for (name, figure) in figures {
-            let mut text = Vec::new();
-            figure.write(&mut text);
-            if text != b"null" {
-                values.push((name, String::from_utf8(text).unwrap_or_default()));
-            }
-        }
+/// The fields of a timeline that a span has from admission, from dispatch, and with the outcome.
+const FROM_ADMISSION: [&str; 15] = [
+    "attempt",
+    "kind",
+    "mode",
+    "rule",
+    "model",
+    "backend_model",
+    "streaming",
+    "output_cap",
+    "backend",
+    "choice",
+    "signal",
+    "replica",
+    "cause",
+    "retry",
+    "not_continued",
+];
+const FROM_DISPATCH: [&str; 6] = [
+    "backoff_ms",
+    "model_load_ms",
+    "queue_ms",
+    "first_token_ms",
+    "input_tokens",
+    "input_tokens_estimated",
+];
+const WITH_OUTCOME: [&str; 6] = [
+    "stream_ms",
+    "gap_cv",
+    "output_tokens",
+    "output_tokens_estimated",
+    "cached_tokens",
+    "reasoning_tokens",
+];
+
+/// `timeline` gives the fields that the attempt would leave if it ended now, as its `record` says.
+pub(crate) fn values(
+    timeline: impl FnOnce(Put<'_>),
+    record: &AttemptRecord,
+    progress: Progress,
+    operation: &str,
+) -> Values {
+    let has_outcome = progress.outcome.is_some();
+    let is_due = |name| {
+        FROM_ADMISSION.contains(&name)
+            || ((progress.is_dispatched || has_outcome) && FROM_DISPATCH.contains(&name))
+            || (has_outcome && WITH_OUTCOME.contains(&name))
     };
-    add(&[("attempt", &t.attempt), ("streaming", &t.streaming), ("output_cap", &t.output_cap)]);
-    if progress.is_dispatched || progress.outcome.is_some() {
-        add(&[
-            ("backoff_ms", &t.backoff_ms),
-            ("model_load_ms", &t.model_load_ms),
-            ("queue_ms", &t.queue_ms),
-            ("first_token_ms", &t.first_token_ms),
-            ("first_token_s", &t.first_token_ms.map(|ms| ms.round() / 1e3)),
-            ("input_tokens", &t.input_tokens),
-            ("input_tokens_estimated", &t.input_tokens_estimated),
-        ]);
-    }
+    let mut values = vec![("operation", operation.into())];
+    timeline(&mut |key, value| {
+        let name = key.name();
+        let Some(tag) = is_due(name).then(|| value.to_tag()).flatten() else { return };
+        match name {
+            "output_tokens_estimated" if record.output_tokens().is_none() => {}
+            // A span names the model that the backend was asked for.
+            "backend_model" => {
+                values.retain(|(name, _)| *name != "model");
+                values.push(("model", tag));
+            }
+            _ => values.push((name, tag)),
+        }
+    });
+    let seconds = record.spans.first_token.map(|span| to_ms(span).round() / 1e3);
+    values.extend(seconds.to_tag().map(|tag| ("first_token_s", tag)));
     if let Some(outcome) = progress.outcome {
-        add(&[
-            ("stream_ms", &t.stream_ms),
-            ("gap_cv", &t.gap_cv),
-            ("output_tokens", &t.output_tokens),
-            ("output_tokens_estimated", &t.output_tokens.and(Some(t.output_tokens_estimated))),
-            ("cached_tokens", &t.cached_tokens),
-            ("reasoning_tokens", &t.reasoning_tokens),
-        ]);
         let is_failure =
             !matches!(outcome, Outcome::Ok | Outcome::ClientGone | Outcome::Superseded);
         values.push(("outcome", outcome.as_str().into()));

@@ -3,7 +3,7 @@
 //! It never holds prompt or answer text, or credentials. What was not observed is `null`.
 //! Fields are only ever added, and readers ignore those they do not know.
 
-pub(super) mod json;
+pub(crate) mod json;
 
 use std::collections::BTreeMap;
 
@@ -154,20 +154,21 @@ impl Timeline {
 
     /// Splits the wait for the first token by the prefill time that the server reported.
     pub fn split_first_token(&mut self, reported_prefill_ms: Option<f64>) {
-        if let (Some(wait), Some(prefill)) = (self.first_token_ms, reported_prefill_ms) {
-            let prefill = round(prefill.max(0.0)).min(wait);
-            self.prefill_ms = Some(prefill);
-            self.backend_queue_ms = Some(round(wait - prefill));
+        if let Some((queue, prefill)) = split_wait(self.first_token_ms, reported_prefill_ms) {
+            (self.backend_queue_ms, self.prefill_ms) = (Some(queue), Some(prefill));
         }
     }
 
     /// One line of JSON.
     pub fn to_json(&self) -> String {
-        // A line is over 1 KiB, and growing to that from nothing would cost several copies.
-        let mut line = Vec::with_capacity(2048);
-        json::Write::write(self, &mut line);
-        String::from_utf8(line).unwrap_or_default()
+        serde_json::to_string(self).unwrap_or_default()
     }
+}
+
+/// The two parts of a wait for a first token: in the backend's queue, and in its prefill.
+pub(super) fn split_wait(ms: Option<f64>, reported_prefill_ms: Option<f64>) -> Option<(f64, f64)> {
+    let prefill = round(reported_prefill_ms?.max(0.0)).min(ms?);
+    Some((round(ms? - prefill), prefill))
 }
 
 /// Rounds a figure to the three decimals that timelines keep.
