@@ -48,6 +48,14 @@ impl Sub for Instant {
     }
 }
 
+/// The earlier of two moments, each of which may never come.
+pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}
+
 /// A span in milliseconds, exact to the microsecond.
 pub fn to_ms(span: Duration) -> f64 {
     (span.as_secs() as f64 * 1e6 + f64::from(span.subsec_micros())) / 1e3

@@ -8,9 +8,14 @@ use crate::host::{CLAIM, Host, Property};
 
 pub const WARNING: &str = "the filter is on this listener twice. The first copy guards each call, and this one stands aside: its configuration has no effect on those calls. Remove one of the two";
 
-/// Tells the other copies that this one guards the current stream.
-pub fn claim(host: &impl Host) {
-    host.set_filter_state(CLAIM, "1");
+/// While a root context is being configured. It lets one call to Envoy both test and set a claim.
+pub fn prepare(host: &impl Host) {
+    host.make_write_once(CLAIM);
+}
+
+/// Tells the other copies that this one guards the current stream. False if another does already.
+pub fn claim(host: &impl Host) -> bool {
+    host.set_filter_state(CLAIM, "1") || !is_claimed(host)
 }
 
 pub fn is_claimed(host: &impl Host) -> bool {

@@ -19,4 +19,5 @@ mod relay;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod wall_clock;
 mod worker;

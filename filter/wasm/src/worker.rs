@@ -10,9 +10,10 @@ use tokenclock_core::call::route_by_state;
 use tokenclock_core::client::{Change, strip_mark};
 use tokenclock_core::config::Config;
 use tokenclock_core::guard::{Guard, models_reply, status_reply};
+use tokenclock_core::headers::Headers;
 use tokenclock_core::names::header;
 use tokenclock_core::relay::longest_silence;
-use tokenclock_core::time::Instant;
+use tokenclock_core::time::{Instant, earlier};
 
 use crate::bell::Listeners;
 use crate::claim;
@@ -20,6 +21,7 @@ use crate::deferred::Deferred;
 use crate::host::{Flow, Host, Piece, Property, Side};
 use crate::relay::{Line, Lines};
 use crate::stream::{Env, Followup, HeaderPauseSupport, Link, Step, Stream, Task, unread_reply};
+use crate::wall_clock::WallClock;
 
 /// Envoy runs a tick's replies inside one another, and some hundreds overflow the VM's stack.
 const MOST_ACTIONS: usize = 64;
@@ -162,12 +164,15 @@ impl<H: Host> Worker<H> {
         if !warnings.is_empty() {
             guard.warn_once("settings", |_| warnings.join("; "));
         }
+        claim::prepare(&host);
+        let (wall_clock, header_pause) = (WallClock::default(), HeaderPauseSupport::Unknown);
+        let env = Env { host, guard, now, wall_clock, header_pause };
         let workers = jobs.workers.clone();
         let worker = Rc::new_cyclic(|this| {
             RefCell::new(Self {
                 root,
                 this: this.clone(),
-                env: Env { host, guard, now, header_pause: HeaderPauseSupport::Unknown },
+                env,
                 streams: HashMap::new(),
                 carriers: HashMap::new(),
                 jobs,
@@ -185,17 +190,8 @@ impl<H: Host> Worker<H> {
     pub fn open(&mut self, id: u32, end: bool) -> (Role, Flow) {
         self.read_clock();
         let env = &mut self.env;
-        if claim::is_claimed(&env.host) {
-            env.guard.warn_once("twice", |_| claim::WARNING.into());
-            return (Role::Claimed, Flow::Continue);
-        }
         let block = env.host.headers(Side::Request);
         let headers = block.parse();
-        for name in [header::BACKEND, header::REPLICA, header::RELAY] {
-            if headers.get(name).is_some() {
-                env.host.change_header(Side::Request, &Change::Remove(name));
-            }
-        }
         let status = status_reply(&mut env.guard, env.now, &headers);
         if let Some(reply) = status.or_else(|| models_reply(&env.guard.config, &headers)) {
             env.host.send_reply(&reply);
@@ -204,20 +200,29 @@ impl<H: Host> Worker<H> {
         let link = Link::of(&headers, &self.jobs.lines);
         let is_attempt = link.as_ref().is_none_or(Link::is_attempt);
         let Some(stream) = link.and_then(|link| Stream::open(env, id, link, &headers, end)) else {
-            if is_attempt {
-                env.host.send_reply(&unread_reply(410));
-                return (Role::Answered, Flow::Pause);
-            }
-            let changes = route_by_state(&mut env.guard, env.now, &headers);
-            env.host.change_headers(Side::Request, &changes);
-            return (Role::Passing, Flow::Continue);
+            return self.leave_unguarded(&headers, is_attempt);
         };
-        claim::claim(&env.host);
+        remove_own_headers(&env.host, &headers);
         let mut stream = Box::new(stream);
         let step = stream.request_headers(env, &headers, end);
         stream.tag_span(env);
         self.streams.insert(id, stream);
         (Role::Guarded, self.finish_callback(id, step))
+    }
+
+    fn leave_unguarded(&mut self, headers: &Headers, is_attempt: bool) -> (Role, Flow) {
+        let Env { host, guard, now, .. } = &mut self.env;
+        if claim::is_claimed(host) {
+            guard.warn_once("twice", |_| claim::WARNING.into());
+            return (Role::Claimed, Flow::Continue);
+        }
+        if is_attempt {
+            host.send_reply(&unread_reply(410));
+            return (Role::Answered, Flow::Pause);
+        }
+        remove_own_headers(host, headers);
+        host.change_headers(Side::Request, &route_by_state(guard, *now, headers));
+        (Role::Passing, Flow::Continue)
     }
 
     pub fn request_body(&mut self, id: u32, piece: Piece) -> Flow {
@@ -412,7 +417,7 @@ impl<H: Host> Worker<H> {
     fn next_wake(&self) -> Option<Instant> {
         let watch = (!self.watched.is_empty()).then(|| self.env.now + SOON);
         let revisit = self.revisits.front().map(|(due, _)| *due);
-        [self.env.guard.next_wake(), watch, revisit].into_iter().flatten().min()
+        earlier(self.env.guard.next_wake(), earlier(watch, revisit))
     }
 
     fn tick_in_time(&mut self) {
@@ -429,5 +434,14 @@ impl<H: Host> Worker<H> {
         self.tick_due = due.map(|due| due.max(now));
         self.tick_expected = self.tick_due;
         self.env.host.set_tick_period(Duration::from_millis(ms.unwrap_or(0)));
+    }
+}
+
+/// Only the filter may set these, and no backend needs them.
+fn remove_own_headers(host: &impl Host, headers: &Headers) {
+    for name in [header::BACKEND, header::REPLICA, header::RELAY] {
+        if headers.get(name).is_some() {
+            host.change_header(Side::Request, &Change::Remove(name));
+        }
     }
 }

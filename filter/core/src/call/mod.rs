@@ -84,6 +84,18 @@ impl Call {
         unix_ms: impl FnOnce() -> u64,
         headers: &Headers,
     ) -> Option<Self> {
+        Self::open_if(guard, id, now, unix_ms, headers, || true)
+    }
+
+    /// As [`Self::open`]. Once the request is known to be a call, `is_ours` may still decline it.
+    pub fn open_if(
+        guard: &mut Guard,
+        id: u32,
+        now: Instant,
+        unix_ms: impl FnOnce() -> u64,
+        headers: &Headers,
+        is_ours: impl FnOnce() -> bool,
+    ) -> Option<Self> {
         let head = head::read(&guard.config, headers)?;
         let (stamp, unix_ms) = (stamp::read(&guard.config, headers), unix_ms());
         let number = stamp.map_or(1, |stamp| stamp.attempt);
@@ -91,6 +103,9 @@ impl Call {
         let enforce_draw = if number > 1 { 0.0 } else { guard.draw() };
         let share_draw = guard.draw();
         let request = Request::new(&guard.config, headers, head, unix_ms, share_draw)?;
+        if !is_ours() {
+            return None;
+        }
         let exchange = Exchange::new(
             History::load(guard.namespace(), stamp, now, unix_ms),
             Attempt::new(id, number, now, guard.stood_still()),

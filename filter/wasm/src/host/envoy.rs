@@ -40,9 +40,9 @@ impl Host for Envoy {
         raw::now()
     }
 
-    fn unix_ms(&self) -> u64 {
+    fn since_epoch(&self) -> Duration {
         let now = hostcalls::get_current_time().unwrap_or(UNIX_EPOCH);
-        now.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+        now.duration_since(UNIX_EPOCH).unwrap_or_default()
     }
 
     fn configuration(&self) -> Vec<u8> {
@@ -73,8 +73,14 @@ impl Host for Envoy {
         })
     }
 
-    fn set_filter_state(&self, name: &str, value: &str) {
-        raw::set_property(name, value);
+    fn set_filter_state(&self, name: &str, value: &str) -> bool {
+        raw::set_property(name, value)
+    }
+
+    fn make_write_once(&self, name: &str) {
+        // Envoy's `DeclarePropertyArguments` in protobuf: a `name` under 128 bytes, and `readonly`.
+        let arguments = [&[0x0A, name.len() as u8], name.as_bytes(), &[0x10, 1]].concat();
+        _ = hostcalls::call_foreign_function("declare_property", Some(&arguments));
     }
 
     fn headers(&self, side: Side) -> HeaderBlock {

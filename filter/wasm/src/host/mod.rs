@@ -76,7 +76,8 @@ pub const CLAIM: &str = "tokenclock_claim";
 pub trait Host: Store + Sink + Clone + 'static {
     /// The monotonic clock.
     fn now(&self) -> Instant;
-    fn unix_ms(&self) -> u64;
+    /// The wall clock.
+    fn since_epoch(&self) -> Duration;
     /// Only while a root context is being configured.
     fn configuration(&self) -> Vec<u8>;
     /// Zero stops the ticks.
@@ -86,8 +87,10 @@ pub trait Host: Store + Sink + Clone + 'static {
 
     /// Empty if Envoy has none.
     fn property(&self, property: Property) -> Vec<u8>;
-    /// Sets the stream's filter state `wasm.<name>`.
-    fn set_filter_state(&self, name: &str, value: &str);
+    /// Sets the stream's filter state `wasm.<name>`, and says whether it could.
+    fn set_filter_state(&self, name: &str, value: &str) -> bool;
+    /// Once a stream of the current root context has set this filter state, nobody can set it again.
+    fn make_write_once(&self, name: &str);
 
     fn headers(&self, side: Side) -> HeaderBlock;
     /// Empty if there is none.

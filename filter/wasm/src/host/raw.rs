@@ -117,7 +117,7 @@ pub fn property(path: &str) -> Vec<u8> {
     receive(|data, len| unsafe { proxy_get_property(path.as_ptr(), path.len(), data, len) })
 }
 
-pub fn set_property(name: &str, value: &str) {
+pub fn set_property(name: &str, value: &str) -> bool {
     // SAFETY: each pointer comes with the length of its string, and the host only reads.
-    unsafe { proxy_set_property(name.as_ptr(), name.len(), value.as_ptr(), value.len()) };
+    unsafe { proxy_set_property(name.as_ptr(), name.len(), value.as_ptr(), value.len()) == OK }
 }

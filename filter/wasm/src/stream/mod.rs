@@ -36,14 +36,17 @@ use self::header_pause::UploadWatch;
 use self::refusal::Refusal;
 use self::request::{Next, RequestSide};
 use self::response::{Framing, MOST_BUFFERED, ResponseSide, most_buffered};
+use crate::claim::claim;
 use crate::host::{Flow, Host, Piece, Side};
 use crate::relay::Line;
+use crate::wall_clock::WallClock;
 
 /// What a worker lends a stream for each event.
 pub struct Env<H> {
     pub host: H,
     pub guard: Guard,
     pub now: Instant,
+    pub wall_clock: WallClock,
     pub header_pause: HeaderPauseSupport,
 }
 
@@ -58,7 +61,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `None` if the request is no LLM call, or an attempt that is no longer wanted.
+    /// `None` if the request is no LLM call, another copy's, or an attempt that is no longer wanted.
     /// [`Self::request_headers`] comes next.
     pub fn open(
         env: &mut Env<impl Host>,
@@ -67,15 +70,20 @@ impl Stream {
         headers: &Headers,
         end: bool,
     ) -> Option<Self> {
-        let (guard, unix_ms) = (&mut env.guard, || env.host.unix_ms());
+        let (guard, host, now) = (&mut env.guard, &env.host, env.now);
+        let mut unix_ms = || env.wall_clock.unix_ms(host, now);
         let mut call = match &link {
             Link::Attempt(line, attempt) => {
                 line.set_attempt(*attempt, id);
                 // The carrier has been paused, and its body read.
                 env.header_pause = HeaderPauseSupport::On;
-                Call::join(guard, id, env.now, unix_ms(), headers, (&line.relay()?, *attempt))?
+                let ordered = (&line.relay()?, *attempt);
+                let call = Call::join(guard, id, now, unix_ms(), headers, ordered)?;
+                // No earlier copy has it, or that would have removed its ticket.
+                claim(host);
+                call
             }
-            _ => Call::open(guard, id, env.now, unix_ms, headers)?,
+            _ => Call::open_if(guard, id, now, unix_ms, headers, || claim(host))?,
         };
         learn_cluster(&mut call, env);
         let needs_body = || link.is_attempt() || call.needs_body(&env.guard);

@@ -45,8 +45,8 @@ impl Host for ModelHost {
         self.call().now
     }
 
-    fn unix_ms(&self) -> u64 {
-        1_800_000_000_000 + self.call().now.as_micros() / 1000
+    fn since_epoch(&self) -> Duration {
+        Duration::from_secs(1_800_000_000) + Duration::from_micros(self.call().now.as_micros())
     }
 
     fn configuration(&self) -> Vec<u8> {
@@ -93,8 +93,19 @@ impl Host for ModelHost {
         }
     }
 
-    fn set_filter_state(&self, name: &str, value: &str) {
-        self.call().current_exchange().filter_state.insert(name.into(), value.into());
+    fn set_filter_state(&self, name: &str, value: &str) -> bool {
+        let mut state = self.call();
+        let is_write_once = state.write_once.iter().any(|own| own == name);
+        let filter_state = &mut state.current_exchange().filter_state;
+        if is_write_once && filter_state.contains_key(name) {
+            return false;
+        }
+        filter_state.insert(name.into(), value.into());
+        true
+    }
+
+    fn make_write_once(&self, name: &str) {
+        self.call().write_once.push(name.into());
     }
 
     fn headers(&self, side: Side) -> HeaderBlock {

@@ -77,6 +77,8 @@ pub struct State {
     /// Wake-ups that wait for the event loop: the root context, and the queue.
     pub posted: VecDeque<(u32, u32)>,
     pub shared_data: BTreeMap<String, (Vec<u8>, u32)>,
+    /// The names of the filter state that cannot be set twice.
+    pub write_once: Vec<String>,
     pub host_calls: usize,
 }
 
@@ -93,6 +95,7 @@ impl State {
             queues: Vec::new(),
             posted: VecDeque::new(),
             shared_data: BTreeMap::new(),
+            write_once: Vec::new(),
             host_calls: 0,
         }
     }
