@@ -39,6 +39,11 @@ impl<'a> Headers<'a> {
     }
 }
 
+/// As `str::contains`, whose search takes longer to set up than a header takes to read.
+pub(crate) fn contains(text: &str, part: &str) -> bool {
+    text.as_bytes().windows(part.len().max(1)).any(|window| window.iter().eq(part.as_bytes()))
+}
+
 /// A finite number that is not negative.
 pub fn decimal(text: &str) -> Option<f64> {
     text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)

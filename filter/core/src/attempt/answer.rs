@@ -9,7 +9,7 @@ use super::window::Window;
 use crate::config::Backend;
 use crate::fleet::report::Sample;
 use crate::gaps::{Arrivals, GapStats};
-use crate::headers::Headers;
+use crate::headers::{Headers, contains};
 use crate::names::{Cause, header};
 use crate::request::Request;
 use crate::time::Instant;
@@ -117,7 +117,7 @@ pub fn read_head(headers: &Headers, status: u16, unix_ms: u64, backend: Option<&
         has_length: headers.get("content-length").is_some(),
         may_hide_error: status == 200
             && headers.get("content-encoding").is_none()
-            && headers.text("content-type").is_none_or(|kind| kind.contains("json")),
+            && headers.text("content-type").is_none_or(|kind| contains(kind, "json")),
         has_our_labels: headers.get(header::BACKEND).or(headers.get(header::ATTEMPTS)).is_some(),
     }
 }

@@ -3,12 +3,10 @@
 //! The table is not kept: it is filled from the state whenever it is needed, so no entry can be
 //! left behind by a change of state.
 
-use strum::{EnumCount, VariantArray};
-
 use crate::time::Instant;
 
 /// Of two that fall due together, the one that comes first here counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Deadline {
     /// `total`, from the call's first arrival.
     Total,
@@ -36,18 +34,18 @@ pub enum Deadline {
     Locate,
 }
 
+/// Only the earliest entry is ever asked for, so no other is kept.
 #[derive(Default)]
-pub struct Deadlines([Option<Instant>; Deadline::COUNT]);
+pub struct Deadlines(Option<(Instant, Deadline)>);
 
 impl Deadlines {
     pub fn set(&mut self, deadline: Deadline, due: Instant) {
-        if let Some(entry) = self.0.get_mut(deadline as usize) {
-            *entry = Some(due);
+        if self.0.is_none_or(|earliest| (due, deadline) < earliest) {
+            self.0 = Some((due, deadline));
         }
     }
 
     pub fn earliest(&self) -> Option<(Instant, Deadline)> {
-        let entries = self.0.iter().zip(Deadline::VARIANTS);
-        entries.filter_map(|(due, deadline)| Some(((*due)?, *deadline))).min_by_key(|(due, _)| *due)
+        self.0
     }
 }

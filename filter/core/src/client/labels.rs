@@ -28,15 +28,19 @@ impl<'a> Labels<'a> {
     pub fn headers(&self) -> Vec<(&'static str, String)> {
         // `format!` would double what this costs, on the way to every first token.
         let (mut timing, mut digits) = (String::with_capacity(64), itoa::Buffer::new());
-        for (name, span) in self.stages.into_iter().filter_map(|(name, span)| Some((name, span?))) {
-            let tenths = (to_ms(span) * 10.0) as u64;
-            timing.extend([if timing.is_empty() { "" } else { ", " }, name, ";dur="]);
-            timing.extend([digits.format(tenths / 10), "."]);
+        for (name, span) in &self.stages {
+            let Some(span) = span else { continue };
+            let tenths = (to_ms(*span) * 10.0) as u64;
+            timing += if timing.is_empty() { "" } else { ", " };
+            timing = timing + name + ";dur=" + digits.format(tenths / 10) + ".";
             timing += digits.format(tenths % 10);
         }
-        let attempts = digits.format(u64::from(self.attempts)).into();
-        let backend = self.backend.map(|name| (header::BACKEND, name.into()));
-        let rest = [(header::ATTEMPTS, attempts), ("server-timing", timing)];
-        backend.into_iter().chain(rest).collect()
+        let mut headers = Vec::with_capacity(3);
+        if let Some(name) = self.backend {
+            headers.push((header::BACKEND, name.into()));
+        }
+        headers.push((header::ATTEMPTS, digits.format(u64::from(self.attempts)).into()));
+        headers.push(("server-timing", timing));
+        headers
     }
 }

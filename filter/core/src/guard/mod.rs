@@ -23,7 +23,7 @@ use crate::telemetry;
 use crate::telemetry::metrics::{Metrics, Sink};
 use crate::telemetry::record::AttemptRecord;
 use crate::telemetry::status::Status;
-use crate::time::Instant;
+use crate::time::{Instant, earlier};
 
 /// How often the lease on slots is renewed and gauges are refreshed.
 const UPKEEP: Duration = Duration::from_secs(1);
@@ -93,9 +93,8 @@ impl Guard {
 
     /// When [`poll`](Self::poll) next has something to do.
     pub fn next_wake(&self) -> Option<Instant> {
-        let times =
-            [self.timers.earliest(), self.fleet.waiters_due(), self.upkeep, self.batch_due()];
-        times.into_iter().flatten().min()
+        let for_calls = earlier(self.timers.earliest(), self.fleet.waiters_due());
+        earlier(for_calls, earlier(self.upkeep, self.batch_due()))
     }
 
     /// Does what is due, and gives the next call to wake. Calls that are not due cost nothing.
@@ -232,10 +231,7 @@ impl Guard {
     }
 
     fn batch_due(&self) -> Option<Instant> {
-        match (self.count_due, self.fleet.batch_began().map(|began| began + BATCH_DELAY)) {
-            (Some(counts), Some(reports)) => Some(counts.min(reports)),
-            (counts, reports) => counts.or(reports),
-        }
+        earlier(self.count_due, self.fleet.batch_began().map(|began| began + BATCH_DELAY))
     }
 
     fn write_batch(&mut self, now: Instant) {

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use super::signature;
 use crate::config::{Config, parse_duration};
-use crate::headers::{Headers, label};
+use crate::headers::{Headers, contains, label};
 use crate::names::{Class, header};
 use crate::store::keys::{TenantKey, key_of};
 use crate::time::from_ms;
@@ -91,8 +91,8 @@ pub fn read(config: &Config, headers: &Headers) -> Option<Head> {
         directive: headers.get(header::ROUTING).map(Vec::from),
         resumes: if method == "GET" { StateId::in_path(headers.path()) } else { None },
         accepts_compression: is_coded("accept-encoding"),
-        accepts_stream: STREAMS.iter().any(|kind| accept.contains(kind)),
-        accepts_json: accept.contains("application/json"),
+        accepts_stream: STREAMS.iter().any(|kind| contains(accept, kind)),
+        accepts_json: contains(accept, "application/json"),
         length: headers.number("content-length"),
         names_llm_api: headers.get("anthropic-version").is_some(),
         is_compressed: is_coded("content-encoding"),

@@ -3,11 +3,14 @@
 //! Envoy has no labels, only names from which it extracts them, and can never delete a name. So
 //! every label value here comes from the configuration or from a fixed list.
 
+use core::hash::{Hash, Hasher};
+
 use hashbrown::HashMap;
 
 use super::record::AttemptRecord;
 use super::status::{HealthStatus, Status};
 use crate::names::{self, Mode, Outcome, Signal, Task};
+use crate::store::keys::Key;
 use crate::time::to_ms;
 
 /// Upper bounds in input tokens, and the value of `input_band`.
@@ -112,6 +115,21 @@ impl<'a> Series<'a> {
         }
         self
     }
+
+    /// In the form from which Istio extracts labels.
+    fn name(&self) -> String {
+        let labels = self.labels.iter().flatten();
+        let parts = labels.flat_map(|&(label, value)| [label, "=.=", value, ";.;"]);
+        [self.metric.describe().1].into_iter().chain(parts).collect()
+    }
+
+    /// It tells series apart as their names do, for far less work. A metric always has the same labels.
+    fn key(&self) -> Key {
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write_u8(self.metric as u8);
+        self.labels.iter().flatten().for_each(|(_, value)| value.hash(&mut hasher));
+        hasher.finish()
+    }
 }
 
 /// A backend's figure is not trusted to leave room in a 64-bit counter.
@@ -121,25 +139,19 @@ fn to_count(tokens: u64) -> f64 {
 
 pub(crate) struct Metrics {
     sink: Box<dyn Sink>,
-    ids: HashMap<String, Option<u32>>,
-    /// Reused, so that a known series allocates nothing.
-    name: String,
+    /// By the [key](Series::key) of each series.
+    ids: HashMap<Key, Option<u32>>,
 }
 
 impl Metrics {
     pub fn new(sink: Box<dyn Sink>) -> Self {
-        Self { sink, ids: HashMap::new(), name: String::new() }
+        Self { sink, ids: HashMap::new() }
     }
 
     fn record(&mut self, series: Series<'_>, value: f64) {
-        let (kind, name) = series.metric.describe();
-        name.clone_into(&mut self.name);
-        // This is the form from which Istio extracts labels.
-        for (label, value) in series.labels.into_iter().flatten() {
-            self.name.extend([label, "=.=", value, ";.;"]);
-        }
-        let define = || self.sink.define(kind, &self.name);
-        let id = *self.ids.entry_ref(self.name.as_str()).or_insert_with(define);
+        let (kind, _) = series.metric.describe();
+        let define = || self.sink.define(kind, &series.name());
+        let id = *self.ids.entry(series.key()).or_insert_with(define);
         let value = value.round() as u64;
         if let Some(id) = id.filter(|_| kind != Kind::Counter || value > 0) {
             self.sink.record(kind, id, value);

@@ -170,6 +170,13 @@ impl Sse {
                 return (1, self.end_line(offset, payload));
             }
             [b' ', ..] if after_colon => 1,
+            // Nearly every line begins so, and need not be read letter by letter.
+            [b'd', b'a', b't', b'a', b':', ..]
+                if self.field == Field::Unread && self.field_name.len() == 0 =>
+            {
+                self.field_name.push(b"data");
+                b"data".len()
+            }
             [b'{', ..]
                 if self.field == Field::Unread
                     && !self.has_data

@@ -148,7 +148,8 @@ impl From<&Self> for Operation {
 }
 
 fn split_query(path: &str) -> (&str, &str) {
-    let (path, query) = path.split_once('?').unwrap_or((path, ""));
+    let end = path.bytes().position(|byte| byte == b'?').unwrap_or(path.len());
+    let (path, query) = (path.get(..end).unwrap_or(path), path.get(end + 1..).unwrap_or(""));
     (path.trim_end_matches('/'), query)
 }
 

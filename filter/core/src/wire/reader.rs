@@ -75,9 +75,9 @@ impl StreamReader {
         content_encoding: Option<&str>,
     ) -> Self {
         let dialect = dialect.into();
-        let media_type =
-            content_type.and_then(|value| value.split(';').next()).unwrap_or("").trim_ascii();
-        let is = |known: &str| media_type.eq_ignore_ascii_case(known);
+        let mut parts = content_type.unwrap_or("").as_bytes().split(|&byte| byte == b';');
+        let media_type = parts.next().unwrap_or_default().trim_ascii();
+        let is = |known: &str| media_type.eq_ignore_ascii_case(known.as_bytes());
         let encoding = content_encoding.unwrap_or("").trim_ascii();
         let readable = dialect != Api::Opaque
             && (encoding.is_empty() || encoding.eq_ignore_ascii_case("identity"));

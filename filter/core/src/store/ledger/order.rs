@@ -59,7 +59,7 @@ impl<'a> Scene<'a> {
             (0..front.size.count)
                 .try_for_each(|_| self.promise(front.claim, &mut promised).map(drop));
         }
-        self.promise(claim, &mut promised)
+        self.best_slot(claim, &promised)
     }
 
     /// The workers that have a waiter to start or to push out.
@@ -116,9 +116,11 @@ impl<'a> Scene<'a> {
     }
 
     fn promise(&self, claim: &Claim, promised: &mut Counts) -> Option<Slot> {
-        let slot = claim.best_slot(|account| self.taken(account) + promised.get(account))?;
-        promised.change(slot, 1);
-        Some(slot)
+        self.best_slot(claim, promised).inspect(|slot| promised.change(*slot, 1))
+    }
+
+    fn best_slot(&self, claim: &Claim, promised: &Counts) -> Option<Slot> {
+        claim.best_slot(|account| self.taken(account) + promised.get(account))
     }
 
     fn rank(&self, owner: u64, claim: &Claim) -> impl Ord + use<> {

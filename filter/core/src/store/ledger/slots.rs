@@ -102,30 +102,38 @@ impl Counts {
     }
 
     pub fn get(&self, account: Account) -> u32 {
-        let place = self.0.binary_search_by_key(&account, |entry| entry.0);
-        place.ok().and_then(|place| self.0.get(place)).map_or(0, |entry| entry.1)
+        let entry = self.0.get(self.place_of(account));
+        entry.filter(|entry| entry.0 == account).map_or(0, |entry| entry.1)
     }
 
     pub fn change(&mut self, slot: Slot, by: i32) {
-        let batch = (slot.class == Class::Batch).then_some(Account::Batch(slot.backend));
-        let (replica, tenant) =
-            (slot.replica.map(Account::Backend), slot.tenant.map(Account::Tenant));
-        let accounts = [Some(Account::Backend(slot.backend)), replica, batch, tenant];
-        accounts.into_iter().flatten().for_each(|account| self.add(account, by));
-        if let (Some(replica), tokens @ 1..) = (slot.replica, slot.unread as i32) {
-            self.add(Account::Backend(unread_key(replica)), by * tokens);
-            self.add(Account::Backend(unread_key(slot.backend)), by * tokens);
+        self.add(Account::Backend(slot.backend), by);
+        if slot.class == Class::Batch {
+            self.add(Account::Batch(slot.backend), by);
+        }
+        if let Some(tenant) = slot.tenant {
+            self.add(Account::Tenant(tenant), by);
+        }
+        if let Some(replica) = slot.replica {
+            self.add(Account::Backend(replica), by);
+            self.add(Account::Backend(unread_key(replica)), by * slot.unread as i32);
+            self.add(Account::Backend(unread_key(slot.backend)), by * slot.unread as i32);
         }
     }
 
     fn add(&mut self, account: Account, by: i32) {
-        let count = self.get(account).saturating_add_signed(by);
-        match self.0.binary_search_by_key(&account, |entry| entry.0) {
-            Ok(place) if count == 0 => drop(self.0.remove(place)),
-            Ok(place) => self.0.get_mut(place).into_iter().for_each(|entry| entry.1 = count),
-            Err(place) if count > 0 => self.0.insert(place, (account, count)),
-            Err(_) => {}
+        let place = self.place_of(account);
+        match self.0.get_mut(place).filter(|entry| entry.0 == account) {
+            Some((_, count)) if count.saturating_add_signed(by) == 0 => _ = self.0.remove(place),
+            Some((_, count)) => *count = count.saturating_add_signed(by),
+            None if by > 0 => self.0.insert(place, (account, by.unsigned_abs())),
+            None => {}
         }
+    }
+
+    /// Where its entry is, or would be.
+    fn place_of(&self, account: Account) -> usize {
+        self.0.partition_point(|entry| entry.0 < account)
     }
 }
 

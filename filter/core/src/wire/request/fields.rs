@@ -94,8 +94,9 @@ impl RequestFields {
     }
 
     pub fn may_reason(&self, model: Option<&str>) -> bool {
-        let name = model.and_then(|model| model.rsplit('/').next()).unwrap_or("");
-        let reasons_unasked = REASONING_MODELS.iter().any(|family| name.starts_with(family));
+        let mut parts = model.unwrap_or("").as_bytes().rsplit(|&byte| byte == b'/');
+        let name = parts.next().unwrap_or_default();
+        let reasons_unasked = REASONING_MODELS.iter().any(|it| name.starts_with(it.as_bytes()));
         (self.mentions_reasoning || reasons_unasked) && !self.declines_reasoning
     }
 

@@ -4,6 +4,7 @@
 //! cache the prompt that they build from the text.
 
 use core::hash::Hasher;
+use std::borrow::Cow;
 
 use twox_hash::XxHash64;
 
@@ -89,9 +90,11 @@ impl Chain {
         self.message_len = 0;
     }
 
-    fn ended(&self) -> Self {
-        let mut chain = self.clone();
-        chain.end_message();
+    fn ended(&self) -> Cow<'_, Self> {
+        let mut chain = Cow::Borrowed(self);
+        if self.message_len > 0 {
+            chain.to_mut().end_message();
+        }
         chain
     }
 }
