@@ -39,11 +39,14 @@ wasm: ## Build dist/tokenclock.wasm
 		-- -C link-arg=--compress-relocations
 	@$(MAKE) --no-print-directory --silent dist/tokenclock.wasm
 
-# This takes a twentieth off its size. The features are named since the stripped module lists none.
-dist/tokenclock.wasm: $(TARGET_DIR)/$(WASM_TARGET)/filter/tokenclock_wasm.wasm
+# wasm-opt takes a twentieth off its size; the features are named since the stripped module lists none.
+# tokenclock-pgo then lays the code out for healthy calls.
+dist/tokenclock.wasm: $(TARGET_DIR)/$(WASM_TARGET)/filter/tokenclock_wasm.wasm $(shell find filter/pgo testdata/dialects -type f)
 	mk/need.sh wasm-opt binaryen
 	mkdir -p dist
-	wasm-opt -Os --enable-simd --enable-bulk-memory --enable-sign-ext --enable-nontrapping-float-to-int $< --output $@
+	wasm-opt -Oz --reorder-functions --enable-simd --enable-bulk-memory --enable-sign-ext --enable-nontrapping-float-to-int \
+		$< --output $(<D)/small.wasm
+	cargo run --locked -p tokenclock-pgo -- $(<D)/small.wasm $@
 
 # For targets that build or run the testbed.
 filter:

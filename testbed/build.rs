@@ -6,6 +6,17 @@ use std::{env, fs};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
+/// What the module is made from.
+const SOURCES: [&str; 7] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "filter/core/Cargo.toml",
+    "filter/core/src",
+    "filter/pgo",
+    "filter/wasm",
+    "testdata/dialects",
+];
+
 fn main() {
     if let Err(error) = carry_module() {
         error.lines().for_each(|line| println!("cargo::error={line}"));
@@ -31,37 +42,39 @@ fn carry_module() -> Result<(), String> {
 }
 
 fn build_module(workspace: &Path, out_dir: &Path) -> Result<PathBuf, String> {
-    for source in
-        ["Cargo.toml", "Cargo.lock", "filter/core/Cargo.toml", "filter/core/src", "filter/wasm"]
-    {
+    for source in SOURCES {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     // The outer cargo has locked its own folder. This one is beside its `build`, so that check,
     // clippy and test, which each have an OUT_DIR, share one build of the filter.
     let target_dir = out_dir.ancestors().nth(3).unwrap_or(out_dir).join("filter");
-    let output = Command::new(env::var_os("CARGO").ok_or("cargo set no CARGO")?)
-        .args([
-            "rustc",
-            "--locked",
-            "--package",
-            "tokenclock-wasm",
-            "--profile",
-            "filter",
-            "--target",
-            TARGET,
-        ])
-        .args(["--", "-Clink-arg=--compress-relocations"])
-        .current_dir(workspace)
-        .env("CARGO_TARGET_DIR", &target_dir)
-        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
-        // The outer build's flags and lint driver are not meant for the module.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+simd128")
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .output()
-        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    let program = env::var_os("CARGO").ok_or("cargo set no CARGO")?;
+    let cargo = |rustflags: &str| {
+        let mut command = Command::new(&program);
+        command
+            .current_dir(workspace)
+            .env("CARGO_TARGET_DIR", &target_dir)
+            .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+            // The outer build's flags and lint driver are not meant for the module.
+            .env("CARGO_ENCODED_RUSTFLAGS", rustflags)
+            .env_remove("RUSTC_WORKSPACE_WRAPPER");
+        command
+    };
+    run(cargo("-Ctarget-feature=+simd128")
+        .args(["rustc", "--locked", "--package", "tokenclock-wasm", "--profile", "filter"])
+        .args(["--target", TARGET, "--", "-Clink-arg=--compress-relocations"]))?;
+    let built = target_dir.join(TARGET).join("filter/tokenclock_wasm.wasm");
+    let optimised = out_dir.join("optimised.wasm");
+    let pgo = ["run", "--locked", "--package", "tokenclock-pgo", "--"];
+    run(cargo("").args(pgo).args([&built, &optimised]))?;
+    Ok(optimised)
+}
+
+fn run(cargo: &mut Command) -> Result<(), String> {
+    let output = cargo.output().map_err(|error| format!("cannot run cargo: {error}"))?;
     let log = String::from_utf8_lossy(&output.stderr);
     if output.status.success() {
-        Ok(target_dir.join(TARGET).join("filter/tokenclock_wasm.wasm"))
+        Ok(())
     } else if log.contains("target may not be installed") {
         Err(format!(
             "the filter needs Rust's wasm target: run `rustup target add {TARGET}`, \
