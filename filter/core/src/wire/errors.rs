@@ -145,7 +145,7 @@ impl ErrorHints {
 
     /// Says whether `reason` names a fault, and reads it as that fault's code if so.
     pub fn read_finish_reason(&mut self, reason: &[u8]) -> bool {
-        let is_fault = FAULTS.iter().any(|part| contains(reason, part));
+        let is_fault = reason != b"stop" && FAULTS.iter().any(|part| contains(reason, part));
         if is_fault {
             self.read_code(reason);
             // Cohere's word for a full context.

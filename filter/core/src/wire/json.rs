@@ -201,8 +201,8 @@ impl<T: Sink> Scanner<T> {
         let stop = memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
         let (plain, after) = rest.split_at_checked(stop).unwrap_or((rest, &[]));
         // Nearly every key is whole and has no escape, and then needs no copy.
-        if self.in_key && self.text.len() == 0 && after.first() == Some(&b'"') {
-            return stop + self.end_key(self.child(plain), sink);
+        if self.in_key && self.text.len() == 0 && matches!(after, [b'"', b':', ..]) {
+            return stop + self.end_key(self.child(plain), sink) + self.enter(State::Value);
         }
         self.text.push(plain);
         self.state = match after.first() {

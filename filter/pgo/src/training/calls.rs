@@ -35,9 +35,11 @@ pub fn all() -> Vec<Call> {
     let system = json!({ "role": "system", "content": PROSE });
     let conversation = json!([system, user(300), reply, user(40_000)]);
     let chat = json!({ "messages": [user(2000)], "max_tokens": 4096 });
+    // A chat stream has its usage only if the client asks for that.
+    let plain: String = CHAT.split_inclusive("\n\n").filter(|it| !it.contains("usage")).collect();
     vec![
-        Call::streamed(CHAT_PATH, chat.clone(), CHAT, 40),
-        Call::streamed(CHAT_PATH, chat.clone(), CHAT, 0).in_one_read(),
+        Call::streamed(CHAT_PATH, chat.clone(), &plain, 40),
+        Call::streamed(CHAT_PATH, chat.clone(), &plain, 0).in_one_read(),
         Call::streamed(
             CHAT_PATH,
             json!({ "messages": conversation, "max_tokens": 4096 }),

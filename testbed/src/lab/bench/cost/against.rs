@@ -1,7 +1,7 @@
 //! `bench cost --against`: this program's module beside another, such as the last release's.
 //!
-//! Both run in the same Envoy configuration and take turns within each round, so that a ratio
-//! between them holds even when the machine's speed drifts.
+//! The two differ by far less than the machine's speed drifts. So both run in the same Envoy
+//! configuration, either at the same time or taking turns call by call.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,9 @@ use super::{requests, rig, streams, tokens};
 use crate::deploy::envoy::module;
 use crate::lab::bench::figures::{Row, interleave};
 use crate::lab::bench::proxy::Proxy;
+use crate::lab::client::Client;
 use crate::lab::harness::{Setup, Spec};
+use crate::lab::mock::Backend;
 
 #[derive(Clone, Copy)]
 enum Module {
@@ -44,25 +46,24 @@ impl Comparison {
 
     pub async fn tokens(&self) -> Result<Vec<Row>> {
         let backend = tokens::backend().await?;
-        let proxies = self.start(|setup| rig::spec(setup, &backend)).await?;
-        Ok(rows("", "µs", tokens::per_token(self.rounds, &proxies, tokens::STREAMS).await?))
+        let round = async |proxies: &[Proxy; 4]| {
+            tokens::warm_up(proxies).await?;
+            let share = |index: usize| tokens::measure(&proxies[index], tokens::STREAMS / 2);
+            let one_hop = tokio::try_join!(share(0), share(1))?;
+            let two_hops = tokio::try_join!(share(2), share(3))?;
+            Ok([one_hop.0, one_hop.1, two_hops.0, two_hops.1])
+        };
+        Ok(rows("", "µs", self.rounds(|setup| rig::spec(setup, &backend), round).await?))
     }
 
     pub async fn first_token(&self) -> Result<Vec<Row>> {
-        let backend = requests::instant_backend().await?;
-        let proxies = self.start(|setup| rig::spec(setup, &backend)).await?;
-        let results = requests::short_calls(self.rounds, &proxies).await?;
-        let mut all = rows("", "µs", results.clone().map(|[delay, _]| delay));
-        all.extend(rows(": CPU per call", "µs", results.map(|[_, cpu]| cpu)));
-        Ok(all)
+        let [delays, cpu] = self.calls(rig::spec, rig::USUAL_PROMPT, requests::SHORT_CALLS).await?;
+        Ok(rows("", "µs", delays).into_iter().chain(rows(": CPU per call", "µs", cpu)).collect())
     }
 
     pub async fn prompt(&self) -> Result<Vec<Row>> {
-        let backend = requests::instant_backend().await?;
-        let proxies = self.start(|setup| requests::roomy_spec(setup, &backend)).await?;
-        let call = rig::call(1_000_000);
-        let measure = async |proxy: &Proxy| requests::cpu_per_call(proxy, &call, 100).await;
-        Ok(rows(": 1 MB", "ms", interleave(self.rounds, &proxies, measure).await?))
+        let [_, cpu] = self.calls(requests::roomy_spec, 1_000_000, 200).await?;
+        Ok(rows(": 1 MB", "µs", cpu))
     }
 
     pub async fn memory(&self) -> Result<Vec<Row>> {
@@ -89,10 +90,39 @@ impl Comparison {
         }
     }
 
-    async fn start(&self, spec: impl Fn(Setup) -> Spec) -> Result<[Proxy; 4]> {
-        let [a, b, c, d] =
-            CASES.map(|(setup, module)| Proxy::envoy(self.with(module, spec(setup))));
-        Ok(tokio::try_join!(a, b, c, d)?.into())
+    /// The time to the first token, and the CPU per call.
+    async fn calls(
+        &self,
+        spec: fn(Setup, &Backend) -> Spec,
+        prompt_bytes: usize,
+        count: usize,
+    ) -> Result<[[Vec<f64>; 4]; 2]> {
+        let (backend, call) = (requests::instant_backend().await?, rig::call(prompt_bytes));
+        let round = async |proxies: &[Proxy; 4]| {
+            let client = Client::loopback()?;
+            requests::call_by_call(&client, proxies, &call, count / 4).await?;
+            requests::call_by_call(&client, proxies, &call, count).await
+        };
+        let results = self.rounds(|setup| spec(setup, &backend), round).await?;
+        Ok(std::array::from_fn(|figure| {
+            results.each_ref().map(|rounds| rounds.iter().map(|round| round[figure]).collect())
+        }))
+    }
+
+    /// Each round has new proxies. Of two Envoys with the same module, one stays a percent or two
+    /// faster for as long as they run.
+    async fn rounds<T: Copy>(
+        &self,
+        spec: impl Fn(Setup) -> Spec,
+        round: impl AsyncFn(&[Proxy; 4]) -> Result<[T; 4]>,
+    ) -> Result<[Vec<T>; 4]> {
+        let mut results = Vec::new();
+        for _ in 0..self.rounds {
+            let [a, b, c, d] =
+                CASES.map(|(setup, module)| Proxy::envoy(self.with(module, spec(setup))));
+            results.push(round(&tokio::try_join!(a, b, c, d)?.into()).await?);
+        }
+        Ok(requests::columns(&results))
     }
 }
 

@@ -15,27 +15,36 @@ use crate::lab::mock::{Backend, Script, ms};
 /// Ten times the size may cost this much more and still count as linear. A square would give 100.
 const LINEAR: f64 = 15.0;
 
+/// In one round.
+pub const SHORT_CALLS: usize = 1000;
+
 /// It answers at once, with one token.
 pub async fn instant_backend() -> Result<Backend> {
     rig::backend(Script::healthy(1, ms(0))).await
 }
 
-/// For each proxy and round, the median microseconds to the first token, and of CPU per call.
+/// For each proxy, the median microseconds to the first token and of CPU, over `count` calls.
+/// A call takes so little time that the proxies can take turns call by call.
+pub async fn call_by_call<const N: usize>(
+    client: &Client,
+    proxies: &[Proxy; N],
+    call: &Call,
+    count: usize,
+) -> Result<[[f64; 2]; N]> {
+    let calls = interleave(count, proxies, async |proxy| {
+        let (seconds, reply) = proxy.cpu_during(rig::complete(client, proxy, call)).await?;
+        Ok([reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6, seconds * 1e6])
+    });
+    Ok(calls.await?.map(|calls| columns(&calls).map(|values| median(values).unwrap_or(f64::NAN))))
+}
+
+/// The same for each round, with the usual prompt.
 pub async fn short_calls<const N: usize>(
     rounds: usize,
     proxies: &[Proxy; N],
 ) -> Result<[[Vec<f64>; 2]; N]> {
     let (client, call) = (Client::loopback()?, rig::call(USUAL_PROMPT));
-    let round = async |_: &()| {
-        // A call takes so little time that the proxies can take turns call by call.
-        let calls = interleave(1000, proxies, async |proxy| {
-            let (seconds, reply) = proxy.cpu_during(rig::complete(&client, proxy, &call)).await?;
-            Ok([reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6, seconds * 1e6])
-        });
-        Ok(calls
-            .await?
-            .map(|calls| columns(&calls).map(|values| median(values).unwrap_or(f64::NAN))))
-    };
+    let round = async |_: &()| call_by_call(&client, proxies, &call, SHORT_CALLS).await;
     round(&()).await?;
     let [medians] = interleave(rounds, &[()], round).await?;
     Ok(columns(&medians).map(|rounds| columns(&rounds)))

@@ -28,25 +28,30 @@ pub async fn backend() -> Result<Backend> {
 }
 
 /// Microseconds per token over whole calls, so that what a call costs once is included.
-pub async fn per_token<const N: usize>(
+pub async fn measure(proxy: &Proxy, streams: u64) -> Result<f64> {
+    let (client, call) = (peer::client()?, rig::call(rig::USUAL_PROMPT));
+    let calls = (0..streams).map(async |index| {
+        // Streams that began together would send their tokens together.
+        sleep(ms(index)).await;
+        let tokens = rig::complete(&client, proxy, &call).await?.tokens;
+        ensure!(tokens == TOKENS as u64, "an answer had {tokens} of its {TOKENS} tokens");
+        Ok(())
+    });
+    let (seconds, _) = proxy.cpu_during(try_join_all(calls)).await?;
+    Ok(seconds * 1e6 / (streams as f64 * TOKENS as f64))
+}
+
+pub async fn warm_up(proxies: &[Proxy]) -> Result<()> {
+    try_join_all(proxies.iter().map(|proxy| measure(proxy, 20))).await.map(drop)
+}
+
+/// The same for each proxy and round.
+async fn per_token<const N: usize>(
     rounds: usize,
     proxies: &[Proxy; N],
     streams: u64,
 ) -> Result<[Vec<f64>; N]> {
-    let call = rig::call(rig::USUAL_PROMPT);
-    let measure = async |proxy: &Proxy, streams| {
-        let client = peer::client()?;
-        let calls = (0..streams).map(async |index| {
-            // Streams that began together would send their tokens together.
-            sleep(ms(index)).await;
-            let tokens = rig::complete(&client, proxy, &call).await?.tokens;
-            ensure!(tokens == TOKENS as u64, "an answer had {tokens} of its {TOKENS} tokens");
-            Ok(())
-        });
-        let (seconds, _) = proxy.cpu_during(try_join_all(calls)).await?;
-        anyhow::Ok(seconds * 1e6 / (streams as f64 * TOKENS as f64))
-    };
-    try_join_all(proxies.iter().map(|proxy| measure(proxy, 20))).await?;
+    warm_up(proxies).await?;
     interleave(rounds, proxies, async |proxy| measure(proxy, streams).await).await
 }
 
