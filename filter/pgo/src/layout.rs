@@ -36,7 +36,7 @@ pub fn apply(module: &[u8], profile: &[FunctionProfile]) -> Result<Vec<u8>> {
 }
 
 /// Imported functions take the first indices.
-fn count_imports(module: &[u8]) -> Result<usize> {
+pub fn count_imports(module: &[u8]) -> Result<usize> {
     for payload in Parser::new(0).parse_all(module) {
         if let Payload::ImportSection(imports) = payload? {
             return Ok(imports.into_imports().count());

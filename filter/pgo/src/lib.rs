@@ -5,8 +5,9 @@
 //! every fault in between. So this plays healthy calls through the module in an interpreter, notes
 //! which way each branch goes, and tells V8 which way to expect.
 //!
-//! The result has the same instructions. A poor profile can make it slower, but never wrong.
+//! The result computes the same. A poor profile can make it slower, but never wrong.
 
+mod inlining;
 mod layout;
 mod probes;
 mod profile;
@@ -18,7 +19,8 @@ use anyhow::{Context, Result};
 
 /// The same module and the same training always give the same bytes.
 pub fn optimise(module: &[u8]) -> Result<Vec<u8>> {
-    let probed = probes::add(module).context("it is no WebAssembly module")?;
+    let module = inlining::prevent(module).context("it is no WebAssembly module")?;
+    let probed = probes::add(&module)?;
     let counts = training::play(&probed.module).context("it does not serve healthy calls")?;
-    layout::apply(module, &probed.read(&counts))
+    layout::apply(&module, &probed.read(&counts))
 }

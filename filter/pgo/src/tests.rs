@@ -3,11 +3,11 @@
 use wasmi::{Engine, Instance, Module, Store};
 use wasmparser::{KnownCustom, Name, Operator, Parser, Payload};
 
-use crate::{layout, optimise, probes};
+use crate::{inlining, layout, optimise, probes};
 
 /// `f(n)` adds up `1..=n`. Above 100 it gives `rare(n)` instead, through the table.
 fn module() -> Vec<u8> {
-    let filler = "(func)".repeat(200);
+    let (filler, padding) = ("(func)".repeat(200), "(nop)".repeat(200));
     let text = format!(
         r#"(module
           (type $one (func (param i32) (result i32)))
@@ -16,6 +16,7 @@ fn module() -> Vec<u8> {
           (func $rare (type $one) (i32.sub (i32.const 0) (local.get 0)))
           (func $add (param i32 i32) (result i32) (i32.add (local.get 0) (local.get 1)))
           (func $f (export "f") (param $n i32) (result i32) (local $sum i32)
+            {padding}
             (if (i32.gt_u (local.get $n) (i32.const 100))
               (then (return (call_indirect (type $one) (local.get $n) (i32.const 0)))))
             (block $counted
@@ -92,11 +93,24 @@ fn named_functions(module: &[u8]) -> Vec<(u32, &str)> {
 }
 
 #[test]
-fn a_module_computes_the_same_with_probes_and_in_its_new_layout() {
-    let (probed, trained) = (probes::add(&module()).unwrap().module, trained_on(&[3, 4]));
-    for (n, expected) in [(0, 0), (4, 10), (100, 5050), (101, -101)] {
-        assert_eq!((run(&probed, n).0, run(&trained, n).0), (expected, expected));
+fn a_module_computes_the_same_after_each_step() {
+    let (decoyed, probed) =
+        (inlining::prevent(&module()).unwrap(), probes::add(&module()).unwrap());
+    for changed in [decoyed, probed.module, trained_on(&[3, 4])] {
+        assert_eq!([0, 4, 100, 101].map(|n| run(&changed, n).0), [0, 10, 5050, -101]);
     }
+}
+
+#[test]
+fn only_a_large_function_that_calls_gets_the_decoys_and_they_never_run() {
+    let profile = |module: &[u8]| {
+        let probed = probes::add(module).unwrap();
+        probed.read(&run(&probed.module, 4).1.into_iter().map(u32::from).collect::<Vec<_>>())
+    };
+    let (before, after) = (profile(&module()), profile(&inlining::prevent(&module()).unwrap()));
+    let added = before.iter().zip(&after).map(|(old, new)| new.branches.len() - old.branches.len());
+    assert_eq!(added.skip(200).collect::<Vec<_>>(), [0, 0, 1]);
+    assert_eq!(after[before.len()..].iter().map(|it| it.scenes).collect::<Vec<_>>(), [0, 0]);
 }
 
 #[test]
