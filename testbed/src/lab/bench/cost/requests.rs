@@ -31,15 +31,23 @@ pub async fn call_by_call<const N: usize>(
     call: &Call,
     count: usize,
 ) -> Result<[[f64; 2]; N]> {
-    let calls = interleave(count, proxies, async |proxy| {
-        let (seconds, reply) = proxy.cpu_during(rig::complete(client, proxy, call)).await?;
-        Ok([reply.first_token.unwrap_or(reply.total).as_secs_f64() * 1e6, seconds * 1e6])
-    });
-    Ok(calls.await?.map(|calls| columns(&calls).map(|values| median(values).unwrap_or(f64::NAN))))
+    let (mut calls, mut rng) = ([const { Vec::new() }; N], fastrand::Rng::with_seed(0));
+    let mut order: [usize; N] = std::array::from_fn(|index| index);
+    for _ in 0..count {
+        // In a fixed order, a proxy would gain from always following one that runs the same code.
+        rng.shuffle(&mut order);
+        for index in order {
+            let proxy = &proxies[index];
+            let (seconds, reply) = proxy.cpu_during(rig::complete(client, proxy, call)).await?;
+            let delay = reply.first_token.unwrap_or(reply.total);
+            calls[index].push([delay.as_secs_f64() * 1e6, seconds * 1e6]);
+        }
+    }
+    Ok(calls.map(|calls| columns(&calls).map(|values| median(values).unwrap_or(f64::NAN))))
 }
 
 /// The same for each round, with the usual prompt.
-pub async fn short_calls<const N: usize>(
+async fn short_calls<const N: usize>(
     rounds: usize,
     proxies: &[Proxy; N],
 ) -> Result<[[Vec<f64>; 2]; N]> {
@@ -101,7 +109,7 @@ pub async fn prompt(rounds: usize) -> Result<Vec<Row>> {
 }
 
 /// Milliseconds per call, one call at a time, after one that opens the connections.
-pub async fn cpu_per_call(proxy: &Proxy, call: &Call, count: u32) -> Result<f64> {
+async fn cpu_per_call(proxy: &Proxy, call: &Call, count: u32) -> Result<f64> {
     let client = Client::loopback()?;
     rig::complete(&client, proxy, call).await?;
     let calls = async {
