@@ -18,7 +18,14 @@ const WORDS: [&str; 8] = [" carve", " the", ",", " long", r"\n\n", " é", r#" \"
 const PROSE: &str =
     "Rivers carve “valleys”, and \"ice\" makes them wider: see C:\\maps.\nWhy is that so? ";
 
-#[derive(Clone)]
+const PLAIN_CLIENT: [(&str, &str); 1] = [("accept", "*/*")];
+const OFFICIAL_CLIENT: [(&str, &str); 4] = [
+    ("accept", "application/json"),
+    ("accept-encoding", "gzip, deflate"),
+    ("authorization", "Bearer example"),
+    ("x-stainless-read-timeout", "600"),
+];
+
 pub struct Call {
     pub path: &'static str,
     pub body: String,
@@ -33,19 +40,15 @@ pub fn all() -> Vec<Call> {
         |bytes: usize| json!({ "role": "user", "content": PROSE.repeat(bytes / PROSE.len()) });
     let reply = json!({ "role": "assistant", "content": PROSE });
     let system = json!({ "role": "system", "content": PROSE });
-    let conversation = json!([system, user(300), reply, user(40_000)]);
+    let turns = json!([system, user(300), reply, user(40_000)]);
+    let conversation = json!({ "messages": turns, "max_tokens": 4096 });
     let chat = json!({ "messages": [user(2000)], "max_tokens": 4096 });
     // A chat stream has its usage only if the client asks for that.
     let plain: String = CHAT.split_inclusive("\n\n").filter(|it| !it.contains("usage")).collect();
     vec![
         Call::streamed(CHAT_PATH, chat.clone(), &plain, 40),
         Call::streamed(CHAT_PATH, chat.clone(), &plain, 0).in_one_read(),
-        Call::streamed(
-            CHAT_PATH,
-            json!({ "messages": conversation, "max_tokens": 4096 }),
-            CHAT,
-            12,
-        ),
+        Call::streamed(CHAT_PATH, conversation, CHAT, 12),
         Call::streamed("/v1/messages", chat.clone(), ANTHROPIC, 12),
         Call::streamed("/v1/responses", json!({ "input": [user(500)] }), RESPONSES, 12),
         Call::whole(chat),
@@ -84,19 +87,25 @@ impl Call {
         Self { chunks: vec![self.chunks.concat()], ..self }
     }
 
+    /// Every other call comes from an official client, and the rest from a plain one.
     pub fn request_headers(&self, number: u32) -> Headers {
-        headers(&[
+        let mut all = headers(&[
             (":authority", "llm.example.com"),
             (":path", self.path),
             (":method", "POST"),
             (":scheme", "http"),
-            ("accept", if number.is_multiple_of(2) { "application/json" } else { "*/*" }),
             ("content-type", "application/json"),
             ("content-length", &self.body.len().to_string()),
             ("x-tenant", "search"),
             ("x-forwarded-proto", "http"),
             ("x-request-id", &format!("{number:036}")),
-        ])
+        ]);
+        all.extend(headers(if number.is_multiple_of(2) {
+            &OFFICIAL_CLIENT
+        } else {
+            &PLAIN_CLIENT
+        }));
+        all
     }
 
     pub fn response_headers(&self) -> Headers {

@@ -74,10 +74,9 @@ impl Proxy {
         let mut sent = call.request_headers(self.calls_so_far);
         if self.setup.route != Route::OneHop {
             let id = format!("{:036}", self.calls_so_far);
-            let start = ("x-tokenclock-start", "1800000000000");
             sent.extend(headers(&[
                 ("x-tokenclock-call", &id),
-                start,
+                ("x-tokenclock-start", "1800000000000"),
                 ("x-envoy-attempt-count", "1"),
             ]));
         }

@@ -46,7 +46,8 @@ impl Host for ModelHost {
     }
 
     fn since_epoch(&self) -> Duration {
-        Duration::from_secs(1_800_000_000) + Duration::from_micros(self.call().now.as_micros())
+        let state = self.call();
+        state.wall_origin + (state.now - Instant::default())
     }
 
     fn configuration(&self) -> Vec<u8> {

@@ -67,6 +67,8 @@ pub struct Queue {
 pub struct State {
     pub settings: Settings,
     pub now: Instant,
+    /// The wall clock when the monotonic one was at its origin.
+    pub wall_origin: Duration,
     pub roots: BTreeMap<u32, RootContext>,
     pub exchanges: BTreeMap<u32, Exchange>,
     /// The context whose callback is running, and the one that host calls go to.
@@ -87,6 +89,7 @@ impl State {
         Self {
             settings,
             now: Instant::from_millis(1_000_000),
+            wall_origin: Duration::from_secs(1_800_000_000),
             roots: BTreeMap::new(),
             exchanges: BTreeMap::new(),
             called: 0,

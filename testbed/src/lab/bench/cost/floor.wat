@@ -40,6 +40,7 @@
   (data (i32.const 320) "text/event-stream")
   ;; The ticket: the front route for the benchmark's longest `total`, a part, and a line's number.
   (data (i32.const 352) "1202s/P0000")
+  (data (i32.const 384) "upstream\00address")
   (func (export "proxy_abi_version_0_2_1"))
   (func (export "malloc") (param i32) (result i32) (global.get $inbox))
 
@@ -128,11 +129,9 @@
       (return (i32.const 0))))
     (if (i32.eqz (i32.load (i32.const 32))) (then
       (drop (call $open_queue (i32.const 66) (i32.const 10) (i32.const 32)))))
-    ;; Whether another copy of the filter has claimed the stream, and this one's claim.
-    (drop (call $get_property (i32.const 128) (i32.const 13) (i32.const 8) (i32.const 12)))
+    ;; Its claim to the stream, against another copy of the filter.
     (drop (call $set_property (i32.const 128) (i32.const 13) (i32.const 84) (i32.const 1)))
     (call $headers (i32.const 0))
-    (call $clock)
     (call $clock)
     (if (global.get $is_relay) (then
       (i32.store8 (call $state (local.get $stream)) (call $read_ticket (local.get $stream)))
@@ -174,7 +173,8 @@
       (call $label_response)))
     (if (i32.or (call $is (local.get $stream) (i32.const 0)) (call $is (local.get $stream) (i32.const 0x61))) (then
       (call $clock)
-      (call $headers (i32.const 2))))
+      (call $headers (i32.const 2))
+      (drop (call $get_property (i32.const 384) (i32.const 16) (i32.const 8) (i32.const 12)))))
     (call $is (local.get $stream) (i32.const 0)))
 
   ;; Moves what waits in the current attempt's buffer to the client's, and ends that after the last.
