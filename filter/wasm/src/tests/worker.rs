@@ -33,6 +33,22 @@ fn a_proxy_without_llm_calls_never_ticks() {
 }
 
 #[test]
+fn a_timeline_starts_by_the_wall_clock_and_follows_it_within_a_second() {
+    let mut envoy = start(HELD, DEADLINES);
+    let start_after = |envoy: &mut Envoy, wait| {
+        envoy.wait(ms(wait));
+        let id = envoy.begin(&[]);
+        envoy.client_leaves(id);
+        envoy.timeline(id)["start_unix_ms"].as_u64().unwrap()
+    };
+    let first = start_after(&mut envoy, 0);
+    assert_eq!(first / 1_000_000_000, 1800);
+    assert_eq!(start_after(&mut envoy, 250) - first, 250);
+    envoy.put_wall_clock_forward(ms(60_000));
+    assert_eq!(start_after(&mut envoy, 1000) - first, 61_250);
+}
+
+#[test]
 fn deferred_work_outlives_the_root_context_that_owned_the_queue() {
     let mut envoy = Envoy::new(HELD);
     let old_root = envoy.configure(DEADLINES);

@@ -176,6 +176,10 @@ impl<M: Module> Proxy<M> {
         state.now = state.now + span;
     }
 
+    pub fn put_wall_clock_forward(&mut self, span: Duration) {
+        self.state.borrow_mut().wall_origin += span;
+    }
+
     pub fn backend(&self, id: u32) -> Ref<'_, Message> {
         Ref::map(self.state.borrow(), |state| &state.exchanges[&id].request.received)
     }
