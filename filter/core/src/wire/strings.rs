@@ -1,5 +1,7 @@
 //! Finds the end of a JSON string that is being skipped. Nearly all of a request is such a string.
 
+use core::hint::black_box;
+
 use wide::u8x16;
 
 const LANES: usize = 16;
@@ -16,9 +18,11 @@ pub enum Skipped {
 /// `text` lies inside a string, and its first byte is not escaped.
 pub fn skip(text: &[u8]) -> Skipped {
     let (blocks, rest) = text.as_chunks::<BLOCK>();
+    // As constants, wasm-opt would move these into the loop, where V8 builds them anew each round.
+    let (quote, backslash) = black_box((u8x16::splat(b'"'), u8x16::splat(b'\\')));
     let mut escaping = false;
     for (index, block) in blocks.iter().enumerate() {
-        let (quotes, mut backslashes) = (places(block, b'"'), places(block, b'\\'));
+        let (quotes, mut backslashes) = (places(block, quote), places(block, backslash));
         // One bit for each byte, so that an escaped quote costs no more than a letter.
         let mut escaped = u64::from(escaping);
         backslashes &= !escaped;
@@ -40,13 +44,12 @@ pub fn skip(text: &[u8]) -> Skipped {
     Skipped::Open { escaping }
 }
 
-/// A bit for each place in the block that holds `byte`.
+/// A bit for each place in the block that holds the byte which fills `wanted`.
 #[inline(always)]
-fn places(block: &[u8; BLOCK], byte: u8) -> u64 {
+fn places(block: &[u8; BLOCK], wanted: u8x16) -> u64 {
     let [a, b, c, d] = block.as_chunks::<LANES>().0 else { return 0 };
-    let bits = |lanes: &[u8; LANES]| {
-        u64::from(u8x16::from_array(*lanes).simd_eq(u8x16::splat(byte)).to_bitmask())
-    };
+    let bits =
+        |lanes: &[u8; LANES]| u64::from(u8x16::from_array(*lanes).simd_eq(wanted).to_bitmask());
     bits(a) | bits(b) << LANES | bits(c) << (2 * LANES) | bits(d) << (3 * LANES)
 }
 
