@@ -10,7 +10,8 @@ use memchr::memchr2;
 
 use super::dialects::bedrock;
 use super::event::Event;
-use super::framing::{Mark, Payload};
+use super::framing::Mark;
+use super::payload::Payload;
 use super::shape::Head;
 
 const PRELUDE: usize = 12;

@@ -3,11 +3,9 @@
 
 use memchr::{memchr, memchr2};
 
-use super::digest::Digest;
-use super::event::{Event, is_keep_alive};
 use super::frames::Frames;
-use super::json::Scanner;
-use super::shape::{Head, Shape};
+use super::payload::Payload;
+use super::shape::Head;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 const FIELD_NAMES: [&[u8]; 5] = [b"data", b"event", b"id", b"retry", b"error"];
@@ -25,75 +23,6 @@ pub enum Mark {
     Stray,
     /// The input is not in this framing.
     Lost,
-}
-
-/// The event being read.
-pub struct Payload {
-    scanner: Scanner<Event>,
-    event: Event,
-    data: Head<16>,
-    name: Head<32>,
-}
-
-impl Payload {
-    pub fn new(shape: &'static Shape<Event>) -> Self {
-        Self {
-            scanner: Scanner::new(shape),
-            event: Event::default(),
-            data: Head::default(),
-            name: Head::default(),
-        }
-    }
-
-    pub fn push(&mut self, bytes: &[u8], offset: usize) {
-        self.data.push(bytes);
-        self.scanner.push(bytes, offset, &mut self.event);
-    }
-
-    /// Reads up to the end of a JSON object or its first fault, and says how many bytes that took.
-    pub fn push_object(&mut self, bytes: &[u8], offset: usize) -> usize {
-        let used = self.scanner.push_object(bytes, offset, &mut self.event);
-        self.data.push(bytes.get(..used).unwrap_or(bytes));
-        used
-    }
-
-    pub fn is_whole_object(&self) -> bool {
-        self.scanner.is_done()
-    }
-
-    pub fn data_len(&self) -> usize {
-        self.data.len()
-    }
-
-    /// Whether the data is a whole JSON object, or could never become one.
-    pub fn is_settled(&self) -> bool {
-        self.scanner.is_done() || self.scanner.is_broken()
-    }
-
-    /// Gives what the event said, and gets ready for the next.
-    pub fn take(&mut self) -> Event {
-        let mut event = core::mem::take(&mut self.event);
-        let (name, data) = (self.name.bytes(), self.data.bytes().trim_ascii());
-        if !self.scanner.is_done() {
-            let last = data == b"[DONE]";
-            event = Event { last, digest: event.digest, ..Event::default() };
-        }
-        event.failed |= name == b"error" && !data.is_empty();
-        if event.text_bytes > 0 {
-            self.event.digest = Digest::AFTER_TOKEN;
-        } else {
-            event.keep_alive |= is_keep_alive(name) || is_keep_alive(data);
-            event.is_blank = matches!(data, b"" | b"{}");
-            // `message` is the name of an event that has none.
-            if name != b"message" {
-                event.digest.add(name);
-            }
-        }
-        self.scanner.reset();
-        self.data.clear();
-        self.name.clear();
-        event
-    }
 }
 
 pub enum Framing {
@@ -115,7 +44,7 @@ impl Framing {
                 payload.push(rest.get(..end.unwrap_or(rest.len())).unwrap_or(rest), offset);
                 match end {
                     Some(0) => (1, Mark::EventEnd),
-                    _ if payload.scanner.is_broken() => (end.unwrap_or(rest.len()), Mark::Stray),
+                    _ if payload.is_broken() => (end.unwrap_or(rest.len()), Mark::Stray),
                     Some(end) => (end + 1, Mark::EventEnd),
                     None => (rest.len(), Mark::Inside),
                 }
@@ -203,7 +132,7 @@ impl Sse {
                     rest.get(..memchr2(b'\r', b'\n', rest).unwrap_or(rest.len())).unwrap_or(rest);
                 match self.field {
                     Field::Data | Field::Bare => payload.push(value, offset),
-                    Field::Name => payload.name.push(value),
+                    Field::Name => payload.name().push(value),
                     Field::Unread | Field::Comment | Field::Other => {}
                 }
                 value.len()
@@ -227,13 +156,13 @@ impl Sse {
             b"" => Field::Comment,
             b"data" => Field::Data,
             b"event" => {
-                payload.name.clear();
+                payload.name().clear();
                 Field::Name
             }
             // Older llama.cpp servers send their errors in a field of this name.
             b"error" => {
-                payload.name.clear();
-                payload.name.push(b"error");
+                payload.name().clear();
+                payload.name().push(b"error");
                 Field::Data
             }
             _ => Field::Other,
@@ -284,13 +213,13 @@ impl Array {
     fn step(&mut self, rest: &[u8], offset: usize, payload: &mut Payload) -> (usize, Mark) {
         if self.in_element {
             let used = payload.push_object(rest, offset);
-            if payload.scanner.is_done() {
+            if payload.is_whole_object() {
                 (self.in_element, self.has_elements) = (false, true);
                 // An object that no array holds is the whole body.
                 self.closed = !self.opened;
                 return (used, Mark::EventEnd);
             }
-            return (used, if payload.scanner.is_broken() { Mark::Lost } else { Mark::Inside });
+            return (used, if payload.is_broken() { Mark::Lost } else { Mark::Inside });
         }
         match rest.first() {
             _ if self.closed => return (rest.len(), Mark::StreamEnd),

@@ -26,6 +26,7 @@ mod frames;
 mod framing;
 mod json;
 mod operation;
+mod payload;
 mod reader;
 mod released;
 mod repeat;

@@ -4,7 +4,8 @@ use super::answer::{Answer, Reading};
 use super::dialects::{Api, bedrock};
 use super::errors::{ErrorKind, Failure};
 use super::event::Event;
-use super::framing::{Array, Framing, Mark, Payload, Sse};
+use super::framing::{Array, Framing, Mark, Sse};
+use super::payload::Payload;
 use super::repeat::EventTemplate;
 use super::state::StateId;
 use super::units::{Unit, UnitEnds};
@@ -217,6 +218,7 @@ impl StreamReader {
                 && let Some((used, token, text)) = self.template.fill(rest)
             {
                 self.answer.add_token(token, reading);
+                self.payload.rest();
                 self.units.add(rest.len() - used, Unit::Repeat { text });
                 at += used;
                 continue;

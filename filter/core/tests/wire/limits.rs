@@ -12,6 +12,7 @@ use crate::samples::{CHAT, SAMPLES, SSE};
 use crate::sse_reader;
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static FREED_BYTES: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -23,6 +24,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        FREED_BYTES.set(FREED_BYTES.get().wrapping_add(layout.size()));
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -53,6 +55,18 @@ fn a_stream_under_way_allocates_nothing() {
         assert_eq!(tokens, 49 * 3);
     }
     assert!(size_of::<StreamReader>() < 2048, "{}", size_of::<StreamReader>());
+}
+
+#[test]
+fn a_stream_whose_events_repeat_frees_its_parser_and_still_reads_its_end() {
+    let mut reader = sse_reader(Api::Chat);
+    let (start, rest) = CHAT.body.split_at(CHAT.without_end().len());
+    let before = FREED_BYTES.get();
+    assert_eq!(reader.read(start.as_bytes()).tokens, 3);
+    assert!(FREED_BYTES.get() - before > 600);
+    assert_eq!(allocations(|| _ = reader.read(rest.as_bytes())), 1);
+    assert!(reader.ended());
+    assert_eq!(reader.usage().output, Some(3));
 }
 
 #[test]
