@@ -11,12 +11,12 @@ use std::convert::Infallible;
 
 use anyhow::Result;
 use wasm_encoder::reencode::{Error, Reencode, utils};
-use wasm_encoder::{BlockType, CodeSection, Function, FunctionSection, Module, TypeSection};
+use wasm_encoder::{BlockType, CodeSection, Function, FunctionSection, TypeSection};
 use wasmparser::{
-    CodeSectionReader, FunctionBody, FunctionSectionReader, Operator, Parser, TypeSectionReader,
+    CodeSectionReader, FunctionBody, FunctionSectionReader, Operator, TypeSectionReader,
 };
 
-use crate::layout::count_imports;
+use crate::module::{count_imports, rewrite};
 
 /// V8's `InliningTree::kMaxInlinedCount`.
 const MOST_INLINED: usize = 60;
@@ -26,9 +26,7 @@ const SMALLEST_FUNCTION: usize = 160;
 
 pub fn prevent(module: &[u8]) -> Result<Vec<u8>> {
     let mut decoys = Decoys { imports: count_imports(module)? as u32, ..Decoys::default() };
-    let mut changed = Module::new();
-    decoys.parse_core_module(&mut changed, Parser::new(0), module)?;
-    Ok(changed.finish())
+    rewrite(&mut decoys, module)
 }
 
 /// It adds two functions: an empty one, and after it one that makes the other calls to that.

@@ -17,6 +17,7 @@ use wasmparser::{
     CodeSectionReader, FunctionBody, FunctionSectionReader, Name, Naming, Parser, Payload,
 };
 
+use crate::module::{count_imports, rewrite};
 use crate::profile::{FunctionProfile, is_branch};
 
 /// A call to a function below this index is a byte shorter. wasm-opt has put the most called ones
@@ -28,21 +29,9 @@ pub fn apply(module: &[u8], profile: &[FunctionProfile]) -> Result<Vec<u8>> {
     let mut order: Vec<usize> = (0..profile.len()).collect();
     let (_, movable) = order.split_at_mut(SHORT_INDICES.saturating_sub(imports).min(profile.len()));
     movable.sort_by_key(|&old| Reverse(profile[old].scenes));
-    let mut reordered = Module::new();
-    Reorder::new(imports, &order).parse_core_module(&mut reordered, Parser::new(0), module)?;
-    let reordered = reordered.finish();
+    let reordered = rewrite(&mut Reorder::new(imports, &order), module)?;
     let hints = hints(&reordered, imports, order.iter().map(|&old| &profile[old]))?;
     insert_hints(&reordered, &hints)
-}
-
-/// Imported functions take the first indices.
-pub fn count_imports(module: &[u8]) -> Result<usize> {
-    for payload in Parser::new(0).parse_all(module) {
-        if let Payload::ImportSection(imports) = payload? {
-            return Ok(imports.into_imports().count());
-        }
-    }
-    Ok(0)
 }
 
 struct Reorder<'a> {

@@ -9,6 +9,7 @@
 
 mod inlining;
 mod layout;
+mod module;
 mod probes;
 mod profile;
 #[cfg(test)]

@@ -7,12 +7,11 @@ use anyhow::Result;
 use wasm_encoder::reencode::{Error, Reencode, utils};
 use wasm_encoder::{
     CodeSection, ConstExpr, ExportKind, ExportSection, GlobalSection, GlobalType, MemArg,
-    MemArgTarget, MemorySection, MemoryType, Module, ValType,
+    MemArgTarget, MemorySection, MemoryType, ValType,
 };
-use wasmparser::{
-    ExportSectionReader, FunctionBody, GlobalSectionReader, MemorySectionReader, Parser,
-};
+use wasmparser::{ExportSectionReader, FunctionBody, GlobalSectionReader, MemorySectionReader};
 
+use crate::module::rewrite;
 use crate::profile::{Branch, FunctionProfile, is_branch};
 
 /// The name under which the copy exports its flags.
@@ -28,9 +27,9 @@ pub struct Probed {
 pub fn add(module: &[u8]) -> Result<Probed> {
     // A branch takes at least two bytes, so there are fewer flags than the module has bytes.
     let pages = (module.len() as u64).div_ceil(PAGE_BYTES);
-    let (mut prober, mut copy) = (Prober { pages, ..Prober::default() }, Module::new());
-    prober.parse_core_module(&mut copy, Parser::new(0), module)?;
-    Ok(Probed { module: copy.finish(), branch_counts: prober.branch_counts })
+    let mut prober = Prober { pages, ..Prober::default() };
+    let module = rewrite(&mut prober, module)?;
+    Ok(Probed { module, branch_counts: prober.branch_counts })
 }
 
 impl Probed {

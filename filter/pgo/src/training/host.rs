@@ -51,8 +51,8 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn context(&mut self) -> &mut Context {
-        self.contexts.entry(self.current).or_default()
+    pub fn context(&mut self, id: u32) -> &mut Context {
+        self.contexts.entry(id).or_default()
     }
 }
 
@@ -167,7 +167,8 @@ impl HostCall<'_> {
     }
 
     fn context(&mut self) -> &mut Context {
-        self.host().context()
+        let host = self.host();
+        host.context(host.current)
     }
 
     fn headers(&mut self, map: u32) -> &mut Headers {

@@ -154,6 +154,6 @@ impl Vm {
     }
 
     fn context(&mut self, id: u32) -> &mut Context {
-        self.store.data_mut().contexts.entry(id).or_default()
+        self.store.data_mut().context(id)
     }
 }

@@ -1,5 +1,5 @@
 //! Writes a timeline as serde_json would write a [`Timeline`](super::Timeline), straight from what the
-//! call knows. To fill that struct first, and search its sixty keys for escapes, would cost twice as much.
+//! call knows. To fill that struct first, and search its sixty keys for escapes, would add to every call.
 
 use core::time::Duration;
 use std::collections::BTreeMap;
